@@ -1,0 +1,188 @@
+package mindcluster
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/berth/berth/ascend"
+)
+
+// ErrSeparatedUnreadable says that the list of separated chips could not be read
+// in full, so that a chip's absence from it means nothing.
+var ErrSeparatedUnreadable = errors.New(keySeparated + " cannot be read")
+
+// Escalations are the part of the ConfigMap that is read back, and that
+// operators edit.
+type Escalations struct {
+	// Separated are the chips that stay out until an operator releases them.
+	// They are published in this order, by custom that of their logic IDs.
+	Separated []ascend.PhysicalID
+	Reasons   map[ascend.PhysicalID][]Reason
+}
+
+// Reason is a standing escalation of one code.
+type Reason struct {
+	Time time.Time
+	// Code is 0 if Rule is [Autofill].
+	Code  ascend.FaultCode
+	Level ascend.Level
+	Rule  Rule
+}
+
+// Rule is the kind of rule behind a [Reason].
+type Rule string
+
+// The kinds of rule.
+const (
+	ByDuration  Rule = "FaultDuration"
+	ByFrequency Rule = "FaultFrequency"
+	// Autofill stands in for the reason of a chip that was listed without one.
+	Autofill Rule = "FaultAutofill"
+)
+
+const autofillCode = "AutofillFaultCode"
+
+type wireReason struct {
+	Time  int64  `json:"upgrade_time"`
+	Code  string `json:"fault_code"`
+	Level string `json:"fault_level"`
+	Rule  string `json:"upgrade_type"`
+}
+
+// separatedPrefix differs from the names' own on A5, where MindCluster has kept
+// the older one for this list.
+func separatedPrefix(family ascend.Family, names ascend.Names) string {
+	if family == ascend.FamilyA5 {
+		return ascend.NamesOf(ascend.Family910).Prefix
+	}
+	return names.Prefix
+}
+
+func (e Escalations) encode(family ascend.Family, names ascend.Names) (separated, reasons string) {
+	items := make([]string, len(e.Separated))
+	for i, id := range e.Separated {
+		items[i] = separatedPrefix(family, names) + strconv.Itoa(int(id))
+	}
+	return strings.Join(items, ","), encodeReasons(names, e.Reasons)
+}
+
+func encodeReasons(names ascend.Names, reasons map[ascend.PhysicalID][]Reason) string {
+	wire := map[ascend.DeviceName][]wireReason{}
+	for id, list := range reasons {
+		for _, r := range list {
+			code := strings.ToLower(r.Code.String())
+			if r.Rule == Autofill {
+				code = autofillCode
+			}
+			wire[names.Chip(id)] = append(wire[names.Chip(id)], wireReason{millis(r.Time), code, r.Level.String(), string(r.Rule)})
+		}
+	}
+	return encode(wire)
+}
+
+// ParseEscalations reads them from a device-info ConfigMap's data. It overlooks
+// letter case, quotes, a byte-order mark and the choice of separators, and takes
+// standard names as well as customised ones. It returns all that it understood,
+// along with an error that names the rest. Separated comes sorted.
+func ParseEscalations(family ascend.Family, names ascend.Names, data map[string]string) (Escalations, error) {
+	var parsed Escalations
+	var problems []error
+	prefixes := []string{names.Prefix, ascend.NamesOf(family).Prefix, separatedPrefix(family, names)}
+
+	// Blanking the value in an editor gives YAML's null, which removes the key.
+	// That is an empty list, unless the rest of the data has gone as well.
+	if _, ok := data[keySeparated]; !ok && data[keyDeviceInfo] == "" {
+		problems = append(problems, fmt.Errorf("%w: the key is missing", ErrSeparatedUnreadable))
+	}
+	for item := range strings.FieldsFuncSeq(data[keySeparated], isSeparator) {
+		if id, ok := parseChip(item, prefixes); ok {
+			parsed.Separated = append(parsed.Separated, id)
+		} else if len(problems) == 0 {
+			problems = append(problems, fmt.Errorf("%w: %.64q is not a name such as %s0", ErrSeparatedUnreadable, item, prefixes[2]))
+		}
+	}
+	slices.Sort(parsed.Separated)
+	parsed.Separated = slices.Compact(parsed.Separated)
+
+	var err error
+	if parsed.Reasons, err = parseReasons(data[keyReasons], prefixes); err != nil {
+		problems = append(problems, fmt.Errorf("%s: %w", keyReasons, err))
+	}
+	return parsed, errors.Join(problems...)
+}
+
+func isSeparator(r rune) bool {
+	return unicode.IsSpace(r) || strings.ContainsRune(",;，；、\"'\uFEFF", r)
+}
+
+func parseChip(name string, prefixes []string) (ascend.PhysicalID, bool) {
+	for _, prefix := range prefixes {
+		digits, ok := strings.CutPrefix(strings.ToLower(name), strings.ToLower(prefix))
+		if id, err := strconv.ParseUint(digits, 10, 16); ok && err == nil {
+			return ascend.PhysicalID(id), true
+		}
+	}
+	return 0, false
+}
+
+// parseReasons returns the reasons that it can read, and the first problem.
+func parseReasons(text string, prefixes []string) (reasons map[ascend.PhysicalID][]Reason, problem error) {
+	if text = strings.TrimFunc(text, isSeparator); text == "" {
+		return nil, nil
+	}
+	var wire map[string][]wireReason
+	problem = json.Unmarshal([]byte(text), &wire)
+	for _, name := range slices.Sorted(maps.Keys(wire)) {
+		id, known := parseChip(strings.TrimSpace(name), prefixes)
+		for _, w := range wire[name] {
+			reason, err := w.parse()
+			if !known {
+				err = errors.New("not a chip's name")
+			}
+			switch {
+			case err == nil && reasons == nil:
+				reasons = map[ascend.PhysicalID][]Reason{id: {reason}}
+			case err == nil:
+				reasons[id] = append(reasons[id], reason)
+			case problem == nil:
+				problem = fmt.Errorf("%.64q: %w", name, err)
+			}
+		}
+	}
+	return reasons, problem
+}
+
+func (w wireReason) parse() (Reason, error) {
+	same := func(text, want string) bool { return strings.EqualFold(strings.TrimSpace(text), want) }
+	reason := Reason{Time: time.UnixMilli(w.Time)}
+	for level := ascend.NotHandleFault; level <= ascend.ManuallySeparateNPU; level++ {
+		if same(w.Level, level.String()) {
+			reason.Level = level
+		}
+	}
+	for _, rule := range []Rule{ByDuration, ByFrequency, Autofill} {
+		if same(w.Rule, string(rule)) {
+			reason.Rule = rule
+		}
+	}
+	code, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(w.Code)), "0x"), 16, 64)
+	switch {
+	case reason.Level == ascend.NormalNPU:
+		return Reason{}, fmt.Errorf("%.64q is not a fault level", w.Level)
+	case reason.Rule == "":
+		return Reason{}, fmt.Errorf("%.64q is not an upgrade type", w.Rule)
+	case reason.Rule == Autofill:
+		return reason, nil
+	case err != nil:
+		return Reason{}, fmt.Errorf("%.64q is not a fault code", w.Code)
+	}
+	reason.Code = ascend.FaultCode(code)
+	return reason, nil
+}
