@@ -36,6 +36,9 @@ type Chip struct {
 	VNPUs []VNPU
 	// SplitUnknown is set until VNPUs has been read. Such a chip may be split.
 	SplitUnknown bool
+	// Unlisted is set when the driver has stopped listing the chip. Its Address
+	// may now be another chip's.
+	Unlisted bool
 }
 
 // Chip finds a chip by its physical ID.
@@ -43,9 +46,9 @@ func (inv Inventory) Chip(id PhysicalID) (Chip, bool) {
 	return inv.find(func(c Chip) bool { return c.Physical == id })
 }
 
-// ChipByLogic finds a chip by its logic ID.
+// ChipByLogic finds a listed chip by its logic ID.
 func (inv Inventory) ChipByLogic(id LogicID) (Chip, bool) {
-	return inv.find(func(c Chip) bool { return c.Logic == id })
+	return inv.find(func(c Chip) bool { return c.Logic == id && !c.Unlisted })
 }
 
 func (inv Inventory) find(match func(Chip) bool) (Chip, bool) {

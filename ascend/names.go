@@ -31,6 +31,11 @@ type Device struct {
 // Virtual reports whether d is a vNPU.
 func (d Device) Virtual() bool { return d.Template != "" }
 
+// On is the vNPU as a device of the given chip.
+func (v VNPU) On(chip PhysicalID) Device {
+	return Device{Chip: chip, VNPU: v.ID, Template: v.Template}
+}
+
 // Names prints and parses the names of a node's resources and devices.
 type Names struct {
 	family Family
