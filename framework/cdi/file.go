@@ -70,7 +70,9 @@ func (f *File) write(spec Spec) (bool, error) {
 		}
 	}
 	old, err := os.ReadFile(f.path)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if errors.Is(err, fs.ErrNotExist) {
+		err = nil
+	} else if err != nil {
 		return false, err
 	}
 	if f.devices == nil {

@@ -67,6 +67,7 @@ type Edits struct {
 	Env map[string]string
 
 	// DeviceNodes are looked up on the host each time the container starts.
+	// Runtimes make a non-root container's user the owner of its nodes.
 	DeviceNodes []framework.DeviceNode
 
 	// Mounts are recursive, private and nosuid binds. Unlike with a mount in an

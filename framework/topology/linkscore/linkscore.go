@@ -10,6 +10,7 @@
 package linkscore
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/NVIDIA/go-gpuallocator/gpuallocator"
@@ -140,18 +141,16 @@ func (m matrix) greedy(free, must []int, size int) []int {
 }
 
 // grow extends a copy of set to size, each time by the best-linked free device.
+// Of equals it takes the one with the best links to those that remain.
 func (m matrix) grow(free, set []int, size int) []int {
 	set = slices.Clone(set)
 	rest := slices.DeleteFunc(slices.Clone(free), func(d int) bool { return slices.Contains(set, d) })
 	for len(set) < size {
-		best, bestPull := 0, -1
-		for i, d := range rest {
-			if pull := m.pull(d, set); pull > bestPull {
-				best, bestPull = i, pull
-			}
-		}
-		set = append(set, rest[best])
-		rest = slices.Delete(rest, best, best+1)
+		best := slices.MaxFunc(rest, func(a, b int) int {
+			return cmp.Or(m.pull(a, set)-m.pull(b, set), m.pull(a, rest)-m.pull(b, rest))
+		})
+		set = append(set, best)
+		rest = slices.DeleteFunc(rest, func(d int) bool { return d == best })
 	}
 	return set
 }

@@ -11,15 +11,15 @@
 
 #define NVML_ERROR_FUNCTION_NOT_FOUND 13
 
-// NVML's functions take at most eight arguments, each an integer or a pointer,
+// NVML's functions take at most six arguments, each an integer or a pointer,
 // and return one such, so one signature can pass on a call to any of them.
 typedef uintptr_t word;
-#define PARAMETERS word a, word b, word c, word d, word e, word f, word g, word h
+#define PARAMETERS word a, word b, word c, word d, word e, word f
 
 __attribute__((noinline)) static word forward(PARAMETERS, const char *name) {
 	word (*real)(PARAMETERS) = dlsym(RTLD_DEFAULT, name);
 	if (real) {
-		return real(a, b, c, d, e, f, g, h);
+		return real(a, b, c, d, e, f);
 	}
 	if (strcmp(name, "nvmlErrorString") == 0) {
 		return (word) "NVML is not loaded";
@@ -28,6 +28,6 @@ __attribute__((noinline)) static word forward(PARAMETERS, const char *name) {
 }
 
 #define FORWARD(name) \
-	__attribute__((weak, visibility("hidden"))) word name(PARAMETERS) { return forward(a, b, c, d, e, f, g, h, #name); }
+	__attribute__((weak, visibility("hidden"))) word name(PARAMETERS) { return forward(a, b, c, d, e, f, #name); }
 
 #include "nvml_functions.h"
