@@ -81,7 +81,7 @@ type Edits struct {
 
 func checkDevice(name DeviceName, e Edits) error {
 	if !devicePattern.MatchString(string(name)) {
-		return errors.New("the name must start and end with a letter or digit, and may also hold _ - . and :")
+		return errors.New(`the name must be letters and digits, with any of "_-.:" only between them`)
 	}
 	if len(e.Env)+len(e.DeviceNodes)+len(e.Mounts)+len(e.GIDs) == 0 {
 		return errors.New("it has no edits")
