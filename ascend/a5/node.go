@@ -107,7 +107,7 @@ func (n *Node) Update(in Input) State {
 		if networks[0].key != "" {
 			if devices := n.keepEIDs(id, in.EIDs[id], &state); devices != nil && decode != nil {
 				if addresses = decode(id, devices); addresses[0] == nil {
-					state.report("no EID of chip %d belongs to rank level 0; is the EID layout really %s?", id, n.layout)
+					state.report("no EID of chip %d belongs to rank level 0 (the EID layout is set to %s)", id, n.layout)
 				}
 			}
 		}

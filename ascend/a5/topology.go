@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	topologyLimit = 50 // MiB
+	// topologyLimit, in MiB, is over forty times the driver's largest file.
+	topologyLimit = 8
 	// Ports are repeated for each address in an annotation, so they need limits of
 	// their own. A chip has 18, with names of three bytes.
 	portLimit, portNameLimit = 64, 16

@@ -76,7 +76,10 @@ func (l link) observe(sample string, now time.Time) link {
 	switch {
 	case l.latest == verdict(l.state):
 		l.state = sample
-	case l.state == stateUnknown && sample == stateUp, now.Sub(l.latestSince) >= Debounce:
+	case now.Sub(l.latestSince) >= Debounce,
+		// Neither of these can harm a job, so they need not wait.
+		l.state == stateUnknown && sample == stateUp,
+		verdict(l.state) == stateDown && sample == stateAbsent:
 		l.state, l.since = sample, l.latestSince
 	}
 	return l
