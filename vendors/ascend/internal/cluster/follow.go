@@ -1,0 +1,236 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"math/rand/v2"
+	"strconv"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/watch"
+)
+
+const (
+	// repairPoll, with its jitter, sees a deletion in under a minute.
+	repairPoll = 50 * time.Second
+	configPoll = 5 * time.Minute
+	watchLife  = time.Hour
+	firstRetry = 100 * time.Millisecond
+	lastRetry  = 5 * time.Second
+)
+
+var (
+	errWatchBroke = errors.New("the watch ended as soon as it began")
+	errListAgain  = errors.New("the watch has to start from a new list")
+)
+
+type object interface {
+	identity() (name, version string)
+}
+
+type list[T any] struct {
+	Metadata metav1.ListMeta
+	Items    []T
+}
+
+// follower keeps up with some objects by list and watch, or by polling while the
+// role forbids that. It stands in for client-go's reflector, which does not tell
+// whether its watch is live, renews it every few minutes and logs every retry.
+type follower[T object] struct {
+	api *api
+	// task names the work in the log.
+	task     string
+	from     target
+	selector fields.Selector
+	// replace and apply may get objects that the selector should have kept out.
+	replace func([]T)
+	apply   func(object T, deleted bool)
+	// live is told whether changes are arriving as they happen.
+	live func(bool)
+	// poll reads without a list, about once in each interval. If it is nil, the
+	// list is tried again at that pace.
+	poll     func(context.Context) error
+	interval func() time.Duration
+
+	again chan struct{}
+}
+
+// followOne has see called with each version of an object, and with nil when the
+// object is not found.
+func followOne[T object](l *Link, cfg Config, t target, interval func() time.Duration, see func(*T)) {
+	l.followers = append(l.followers, &follower[T]{
+		api: l.api, task: "reading " + t.resource + "/" + t.name,
+		from: t.collection(), selector: fields.OneTermEqualSelector("metadata.name", t.name),
+		replace: func(objects []T) {
+			for _, o := range objects {
+				if name, _ := o.identity(); name == t.name {
+					see(&o)
+					return
+				}
+			}
+			see(nil)
+		},
+		apply: func(o T, deleted bool) {
+			switch name, _ := o.identity(); {
+			case name != t.name:
+			case deleted:
+				see(nil)
+			default:
+				see(&o)
+			}
+		},
+		live: func(bool) {},
+		poll: func(ctx context.Context) error {
+			o, err := call[T](ctx, l.api.get(t), nil)
+			if err != nil && !apierrors.IsNotFound(err) {
+				return err
+			}
+			see(o)
+			return nil
+		},
+		interval: func() time.Duration { return cmp.Or(cfg.Poll, interval()) },
+		again:    make(chan struct{}, 1),
+	})
+}
+
+func every(interval time.Duration) func() time.Duration {
+	return func() time.Duration { return interval }
+}
+
+func (f *follower[T]) refresh() {
+	select {
+	case f.again <- struct{}{}:
+	default:
+	}
+}
+
+func (f *follower[T]) run(ctx context.Context) {
+	var (
+		backoff   time.Duration
+		nextWatch time.Time
+		// A server that is starting forbids everything for a moment. So a watch
+		// that has worked before is soon tried again.
+		hasWatched, toldForbidden bool
+	)
+	for ctx.Err() == nil {
+		var err error
+		polling := time.Now().Before(nextWatch)
+		if !polling {
+			began := time.Now()
+			err = f.listAndWatch(ctx, func() { hasWatched = true })
+			f.live(false)
+			if time.Since(began) > requestTimeout+lastRetry {
+				backoff = 0
+			}
+			if polling = apierrors.IsForbidden(err) || apierrors.IsMethodNotSupported(err); polling {
+				if !toldForbidden {
+					f.api.log.Infof("The role allows no watch (%s); polling about every %s", f.task, f.interval())
+				}
+				toldForbidden = true
+				if !hasWatched && f.poll != nil {
+					nextWatch = time.Now().Add(watchLife)
+				}
+			}
+		}
+		if polling && f.poll != nil {
+			err = f.poll(ctx)
+		}
+		if !errors.Is(err, errListAgain) {
+			f.api.trouble.note(ctx, f.task, err)
+		}
+
+		backoff = min(max(2*backoff, firstRetry), lastRetry)
+		wait := backoff - rand.N(backoff/2)
+		if polling && !unreachable(err) && (err == nil || backoff == lastRetry || !hasWatched) {
+			interval := f.interval()
+			wait = interval - interval/10 + rand.N(interval/5+1)
+		}
+		select {
+		case <-ctx.Done():
+		case <-f.again:
+		case <-time.After(wait):
+		}
+	}
+}
+
+// listAndWatch always ends in an error.
+func (f *follower[T]) listAndWatch(ctx context.Context, opened func()) error {
+	listed, err := f.list(ctx)
+	if err != nil {
+		return err
+	}
+	f.replace(listed.Items)
+	for version := listed.Metadata.ResourceVersion; err == nil; {
+		version, err = f.watch(ctx, version, opened)
+	}
+	return err
+}
+
+func (f *follower[T]) list(ctx context.Context) (*list[T], error) {
+	return call[list[T]](ctx, f.api.get(f.from).Param("fieldSelector", f.selector.String()), nil)
+}
+
+// watch follows one stream. With a nil error, the next can resume where it ended.
+func (f *follower[T]) watch(parent context.Context, version string, opened func()) (string, error) {
+	life := watchLife + rand.N(watchLife)
+	ctx, cancel := context.WithTimeout(parent, life+requestTimeout)
+	refreshed := make(chan bool, 1)
+	go func() {
+		select {
+		case <-f.again:
+			cancel()
+			refreshed <- true
+		case <-ctx.Done():
+			refreshed <- false
+		}
+	}()
+	began := time.Now()
+	version, err := f.stream(ctx, cancel, life, version, opened)
+	cancel()
+	switch {
+	case <-refreshed:
+		return "", errListAgain
+	case err == nil && time.Since(began) < time.Second:
+		return "", errWatchBroke
+	}
+	return version, cmp.Or(err, parent.Err())
+}
+
+func (f *follower[T]) stream(ctx context.Context, cancel func(), life time.Duration, version string, opened func()) (string, error) {
+	opening := time.AfterFunc(requestTimeout, cancel)
+	body, err := f.api.get(f.from).Param("fieldSelector", f.selector.String()).
+		Param("watch", "true").Param("allowWatchBookmarks", "true").Param("resourceVersion", version).
+		Param("timeoutSeconds", strconv.Itoa(int(life.Seconds()))).Stream(ctx)
+	opening.Stop()
+	if apierrors.IsResourceExpired(err) || apierrors.IsGone(err) {
+		return "", errListAgain
+	} else if err != nil {
+		return "", err
+	}
+	defer body.Close()
+	opened()
+	f.live(true)
+	f.api.trouble.note(ctx, f.task, nil)
+
+	for events := json.NewDecoder(body); ; {
+		var event struct {
+			Type   watch.EventType
+			Object json.RawMessage
+		}
+		if events.Decode(&event) != nil {
+			return version, nil // Load balancers cut streams. Opening the next one shows whether it was worse.
+		}
+		var o T
+		if event.Type == watch.Error || json.Unmarshal(event.Object, &o) != nil {
+			return "", errListAgain
+		}
+		if _, version = o.identity(); event.Type != watch.Bookmark {
+			f.apply(o, event.Type == watch.Deleted)
+		}
+	}
+}

@@ -1,0 +1,172 @@
+package cluster
+
+import (
+	"context"
+	"net/netip"
+	"reflect"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/mindcluster"
+	"github.com/berth/berth/framework/outbox"
+)
+
+// Node is what the plugin needs to know of its Node object.
+type Node struct {
+	// UID changes if the object is recreated, which loses its labels.
+	UID                 string
+	Labels, Annotations map[string]string
+	// InternalIP is the first valid one, if any.
+	InternalIP netip.Addr
+}
+
+// Node returns the node as last seen. It reports false until it has been read.
+func (l *Link) Node() (Node, bool) {
+	n := l.node
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.view, n.object != nil
+}
+
+// PublishNode keeps the result of build on the node, in the background. It calls
+// build before it returns, unless the node has not been read yet. A result is
+// written only over the very labels and annotations that build was shown, so
+// build always sees a label's deletion before the label can be restored.
+func (l *Link) PublishNode(build func(Node) mindcluster.NodeMetadata) {
+	seen, known := l.Node()
+	if !known {
+		return
+	}
+	wanted := wantedNode{seen, build(seen)}
+	n := l.node
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.overtaken || !reflect.DeepEqual(wanted, n.wanted) {
+		n.wanted, n.overtaken = wanted, false
+		n.version++
+		n.out.Put(n.target, n.version, wanted)
+	}
+}
+
+type nodeObject struct {
+	Metadata meta
+	Status   struct {
+		Addresses             []struct{ Type, Address string }
+		Capacity, Allocatable map[ascend.Resource]string
+	}
+}
+
+func (o nodeObject) identity() (name, version string) {
+	return o.Metadata.Name, o.Metadata.ResourceVersion
+}
+
+func (o nodeObject) trim() Node {
+	n := Node{UID: o.Metadata.UID, Labels: o.Metadata.Labels, Annotations: o.Metadata.Annotations}
+	for _, address := range o.Status.Addresses {
+		if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == "InternalIP" {
+			n.InternalIP = ip
+			break
+		}
+	}
+	return n
+}
+
+type wantedNode struct {
+	seen Node
+	mindcluster.NodeMetadata
+}
+
+type node struct {
+	api     *api
+	target  target
+	changed func()
+	out     *outbox.Acked[target, wantedNode]
+
+	mu     sync.Mutex
+	object *nodeObject
+	view   Node
+	wanted wantedNode
+	// overtaken is set if the view has changed since wanted was put.
+	overtaken bool
+	version   outbox.Version
+	// cleaned is set once leftover resources have been removed. The kubelet may
+	// put them back for some minutes, and is not to be fought.
+	cleaned bool
+}
+
+func newNode(l *Link, cfg Config) *node {
+	n := &node{api: l.api, target: target{resource: "nodes", name: cfg.Node}, changed: cfg.Changed}
+	n.out = outbox.NewAcked(&l.outbox, outbox.Pace{Interval: time.Second}, outbox.Retry{Refused: time.Minute}, n.send)
+	followOne(l, cfg, n.target, every(repairPoll), func(o *nodeObject) { n.see(o, false) })
+	return n
+}
+
+// see keeps the last view of a node that is not found, as an offline edge proxy
+// says that too. An older copy counts only if it is known to be the server's.
+func (n *node) see(o *nodeObject, fromServer bool) {
+	n.mu.Lock()
+	if o == nil || !fromServer && n.object != nil && n.view.UID == o.Metadata.UID &&
+		older(o.Metadata.ResourceVersion, n.object.Metadata.ResourceVersion) {
+		n.mu.Unlock()
+		return
+	}
+	view := o.trim()
+	news := !reflect.DeepEqual(view, n.view)
+	n.object, n.view, n.overtaken = o, view, n.overtaken || news
+	n.mu.Unlock()
+	if news {
+		n.changed()
+	}
+}
+
+func (n *node) send(ctx context.Context, _ target, wanted wantedNode) error {
+	err := n.write(ctx, wanted)
+	if apierrors.IsConflict(err) {
+		var fresh *nodeObject
+		if fresh, err = call[nodeObject](ctx, n.api.get(n.target), nil); err == nil {
+			n.see(fresh, true)
+			err = n.write(ctx, wanted)
+		}
+	}
+	if !apierrors.IsConflict(err) {
+		n.api.trouble.note(ctx, "labelling the node", err)
+	}
+	return forOutbox(err)
+}
+
+func (n *node) write(ctx context.Context, wanted wantedNode) error {
+	n.mu.Lock()
+	object, view, cleaned := n.object, n.view, n.cleaned
+	n.mu.Unlock()
+	if !reflect.DeepEqual(view, wanted.seen) {
+		return nil // The producer has been told, and will put a newer value.
+	}
+	labels, annotations := wanted.Patch(view.Labels, view.Annotations)
+	leftovers := map[ascend.Resource]*string{}
+	for _, name := range wanted.DeleteResources {
+		if !cleaned && object.Status.Capacity[name]+object.Status.Allocatable[name] != "" {
+			leftovers[name] = nil
+		}
+	}
+	if len(labels)+len(annotations)+len(leftovers) == 0 {
+		return nil
+	}
+	body := map[string]any{"metadata": map[string]any{
+		"resourceVersion": object.Metadata.ResourceVersion, "labels": labels, "annotations": annotations,
+	}}
+	if len(leftovers) > 0 {
+		body["status"] = map[string]any{"capacity": leftovers, "allocatable": leftovers}
+	}
+	patched, err := call[nodeObject](ctx, n.api.patch(n.target).SubResource("status"), body)
+	if err != nil {
+		return err
+	}
+	n.mu.Lock()
+	n.cleaned = n.cleaned || len(leftovers) > 0
+	n.mu.Unlock()
+	n.see(patched, false)
+	return nil
+}
