@@ -279,7 +279,7 @@ func (d *Driver) DestroyVNPU(a ascend.Address, id ascend.VNPUID) error {
 func (d *Driver) ShareMode(a ascend.Address) (bool, error) {
 	return ask(d, CallShareMode, a, func(c *chip) (bool, error) {
 		traits := d.family.Traits()
-		return offered(c.shared, traits.Replicas || traits.SoftShare)
+		return offered(c.shared, (traits.Replicas || traits.SoftShare) && d.family != ascend.FamilyA5)
 	})
 }
 
