@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/health"
 )
 
 // Where MindCluster's objects are.
@@ -55,12 +56,12 @@ type DeviceInfo struct {
 	// These are published on the 910 families only.
 	NetworkUnhealthy, Recovering, DPUUnhealthy []ascend.DeviceName
 
-	// Faults are published in this order. By custom that is device by device,
-	// and for each device in the order of [FaultType]'s constants.
+	// Faults are published in this order: for each device its [FaultsOf], and
+	// then any [DPUSubhealthy].
 	Faults      []Fault
 	Escalations Escalations
 	// Switches is nil if the switch chips cannot be monitored.
-	Switches *Switches
+	Switches *health.SwitchReport
 	// DPUs is nil if no DPUs are monitored.
 	DPUs *DPUs
 }
@@ -103,7 +104,7 @@ func (d DeviceInfo) Data(updateTime int64, existing map[string]string) map[strin
 	data[keyDescription] = description
 	data[keySeparated], data[keyReasons] = d.Escalations.encode(d.Family, d.Names)
 	if d.Family.Traits().SuperPods {
-		data[keySwitches] = d.Switches.encode(updateTime)
+		data[keySwitches] = encodeSwitches(d.Switches, updateTime)
 	}
 	if d.DPUs != nil {
 		data[keyDPUs] = d.DPUs.encode(updateTime)

@@ -1,6 +1,7 @@
 package mindcluster
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"unicode"
 
 	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/health"
 )
 
 // ErrSeparatedUnreadable says that the list of separated chips could not be read
@@ -24,28 +26,8 @@ type Escalations struct {
 	// Separated are the chips that stay out until an operator releases them.
 	// They are published in this order, by custom that of their logic IDs.
 	Separated []ascend.PhysicalID
-	Reasons   map[ascend.PhysicalID][]Reason
+	Reasons   map[ascend.PhysicalID][]health.Escalation
 }
-
-// Reason is a standing escalation of one code.
-type Reason struct {
-	Time time.Time
-	// Code is 0 if Rule is [Autofill].
-	Code  ascend.FaultCode
-	Level ascend.Level
-	Rule  Rule
-}
-
-// Rule is the kind of rule behind a [Reason].
-type Rule string
-
-// The kinds of rule.
-const (
-	ByDuration  Rule = "FaultDuration"
-	ByFrequency Rule = "FaultFrequency"
-	// Autofill stands in for the reason of a chip that was listed without one.
-	Autofill Rule = "FaultAutofill"
-)
 
 const autofillCode = "AutofillFaultCode"
 
@@ -73,15 +55,15 @@ func (e Escalations) encode(family ascend.Family, names ascend.Names) (separated
 	return strings.Join(items, ","), encodeReasons(names, e.Reasons)
 }
 
-func encodeReasons(names ascend.Names, reasons map[ascend.PhysicalID][]Reason) string {
+func encodeReasons(names ascend.Names, reasons map[ascend.PhysicalID][]health.Escalation) string {
 	wire := map[ascend.DeviceName][]wireReason{}
 	for id, list := range reasons {
 		for _, r := range list {
-			code := strings.ToLower(r.Code.String())
-			if r.Rule == Autofill {
+			code := strings.ToLower(cmp.Or(r.Spelling, r.Code.String()))
+			if r.Type == health.Autofill {
 				code = autofillCode
 			}
-			wire[names.Chip(id)] = append(wire[names.Chip(id)], wireReason{millis(r.Time), code, r.Level.String(), string(r.Rule)})
+			wire[names.Chip(id)] = append(wire[names.Chip(id)], wireReason{millis(r.Time), code, r.Level.String(), string(r.Type)})
 		}
 	}
 	return encode(wire)
@@ -133,7 +115,7 @@ func parseChip(name string, prefixes []string) (ascend.PhysicalID, bool) {
 }
 
 // parseReasons returns the reasons that it can read, and the first problem.
-func parseReasons(text string, prefixes []string) (reasons map[ascend.PhysicalID][]Reason, problem error) {
+func parseReasons(text string, prefixes []string) (reasons map[ascend.PhysicalID][]health.Escalation, problem error) {
 	if text = strings.TrimFunc(text, isSeparator); text == "" {
 		return nil, nil
 	}
@@ -148,7 +130,7 @@ func parseReasons(text string, prefixes []string) (reasons map[ascend.PhysicalID
 			}
 			switch {
 			case err == nil && reasons == nil:
-				reasons = map[ascend.PhysicalID][]Reason{id: {reason}}
+				reasons = map[ascend.PhysicalID][]health.Escalation{id: {reason}}
 			case err == nil:
 				reasons[id] = append(reasons[id], reason)
 			case problem == nil:
@@ -159,30 +141,30 @@ func parseReasons(text string, prefixes []string) (reasons map[ascend.PhysicalID
 	return reasons, problem
 }
 
-func (w wireReason) parse() (Reason, error) {
+func (w wireReason) parse() (health.Escalation, error) {
 	same := func(text, want string) bool { return strings.EqualFold(strings.TrimSpace(text), want) }
-	reason := Reason{Time: time.UnixMilli(w.Time)}
+	reason := health.Escalation{Time: time.UnixMilli(w.Time)}
 	for level := ascend.NotHandleFault; level <= ascend.ManuallySeparateNPU; level++ {
 		if same(w.Level, level.String()) {
 			reason.Level = level
 		}
 	}
-	for _, rule := range []Rule{ByDuration, ByFrequency, Autofill} {
+	for _, rule := range []health.EscalationType{health.ByDuration, health.ByFrequency, health.Autofill} {
 		if same(w.Rule, string(rule)) {
-			reason.Rule = rule
+			reason.Type = rule
 		}
 	}
-	code, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(w.Code)), "0x"), 16, 64)
+	code, err := health.ParseCode(w.Code)
 	switch {
 	case reason.Level == ascend.NormalNPU:
-		return Reason{}, fmt.Errorf("%.64q is not a fault level", w.Level)
-	case reason.Rule == "":
-		return Reason{}, fmt.Errorf("%.64q is not an upgrade type", w.Rule)
-	case reason.Rule == Autofill:
+		return health.Escalation{}, fmt.Errorf("%.64q is not a fault level", w.Level)
+	case reason.Type == "":
+		return health.Escalation{}, fmt.Errorf("%.64q is not an upgrade type", w.Rule)
+	case reason.Type == health.Autofill:
 		return reason, nil
 	case err != nil:
-		return Reason{}, fmt.Errorf("%.64q is not a fault code", w.Code)
+		return health.Escalation{}, fmt.Errorf("%.64q is not a fault code", w.Code)
 	}
-	reason.Code = ascend.FaultCode(code)
+	reason.Code = code
 	return reason, nil
 }

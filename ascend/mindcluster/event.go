@@ -1,17 +1,19 @@
 package mindcluster
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
 	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/health"
 )
 
 // EventComponent is the source and the reporting controller of all Events.
 const EventComponent = "device-plugin"
 
 // Event is a Kubernetes Event about the plugin's pod. Make one with
-// [FaultEvent], [ReleaseEvent] or [Notice].
+// [FaultEvent] or [NewEvent].
 type Event struct {
 	Time                    time.Time
 	Warning                 bool
@@ -26,19 +28,13 @@ func (e Event) Name(pod string) string {
 	return fmt.Sprintf("%s.%s%d%s", pod, e.before, e.Time.UnixMilli(), e.after)
 }
 
-// ChipEvent is a change in a chip's faults.
-type ChipEvent struct {
-	Chip      ascend.Address
-	Code      ascend.FaultCode
-	Assertion ascend.Assertion
-	// Level is the code's own, without escalations.
-	Level ascend.Level
-	// Time is shown in its own location.
-	Time time.Time
-}
-
-// FaultEvent reports a change in the faults of one of node's chips.
-func FaultEvent(node string, family ascend.Family, e ChipEvent) Event {
+// FaultEvent reports what has happened to one of node's chips. The time is shown
+// in its own location.
+func FaultEvent(node string, inv ascend.Inventory, names ascend.Names, e health.Notice) Event {
+	if len(e.Released) > 0 {
+		released := encodeReasons(names, map[ascend.PhysicalID][]health.Escalation{e.Chip: e.Released})
+		return NewEvent("EventReleaseUpgradeFault", released, e.Time)
+	}
 	reason := "Notice"
 	switch e.Assertion {
 	case ascend.Raised:
@@ -46,24 +42,20 @@ func FaultEvent(node string, family ascend.Family, e ChipEvent) Event {
 	case ascend.Recovered:
 		reason = "Recovery"
 	}
-	chip := fmt.Sprintf("cardID:%d, deviceID:%d", e.Chip.Card, e.Chip.Slot)
-	if family == ascend.FamilyA5 {
-		chip = fmt.Sprintf("logicID:%d", e.Chip.Logic)
+	chip, _ := inv.Chip(e.Chip)
+	address := fmt.Sprintf("cardID:%d, deviceID:%d", chip.Card, chip.Slot)
+	if inv.Family == ascend.FamilyA5 {
+		address = fmt.Sprintf("logicID:%d", chip.Logic)
 	}
 	return Event{
 		Time: e.Time, Warning: e.Assertion == ascend.Raised, Reason: reason, Action: e.Level.String(),
 		Message: fmt.Sprintf("device fault, nodeName:%s, assertion:%s, %s, faultCodes:%s, faultLevelName:%s, alarmRaisedTime:%s",
-			node, reason, chip, e.Code, e.Level, e.Time.Format(time.DateTime)),
-		after: fmt.Sprint(e.Chip.Logic),
+			node, reason, address, cmp.Or(e.Spelling, e.Code.String()), e.Level, e.Time.Format(time.DateTime)),
+		after: fmt.Sprint(chip.Logic),
 	}
 }
 
-// ReleaseEvent reports escalations that have ended.
-func ReleaseEvent(names ascend.Names, released map[ascend.PhysicalID][]Reason, at time.Time) Event {
-	return Notice("EventReleaseUpgradeFault", encodeReasons(names, released), at)
-}
-
-// Notice is an Event of any other kind. Its reason is one word in CamelCase.
-func Notice(reason, message string, at time.Time) Event {
+// NewEvent makes an Event of any other kind. Its reason is one word in CamelCase.
+func NewEvent(reason, message string, at time.Time) Event {
 	return Event{Time: at, Reason: reason, Action: reason, Message: message, before: reason + "."}
 }

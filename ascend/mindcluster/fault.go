@@ -8,37 +8,29 @@ import (
 	"time"
 
 	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/health"
 )
 
-// FaultType is the class of a fault entry.
-type FaultType string
-
-// The classes. An entry of a class does not by itself make a chip unhealthy.
-const (
-	NetworkFault FaultType = "CardNetworkUnhealthy"
-	ChipFault    FaultType = "CardUnhealthy"
-	DPUFault     FaultType = "DpuSubhealthy"
-)
-
-// Fault is the faults of one class on one device.
+// Fault is an entry of the fault list: the faults of one class on one device.
+// An entry does not by itself make a chip unhealthy.
 type Fault struct {
-	Type   FaultType
-	Device ascend.DeviceName
-	Level  ascend.Level
-	// Codes are the active codes in order of arrival, then the escalated ones.
-	Codes []Code
+	kind   string
+	device ascend.DeviceName
+	class  health.Class
 }
 
-// Code is one cause of a [Fault].
-type Code struct {
-	Code  ascend.FaultCode
-	Level ascend.Level
-	Since time.Time
+// FaultsOf returns a device's entries: one for each class that has a fault or is
+// Unhealthy. For a chip that is out because of a neighbour, set Unhealthy in a
+// copy of its report.
+func FaultsOf(device ascend.DeviceName, report health.Report) []Fault {
+	both := []Fault{{"CardNetworkUnhealthy", device, report.Network}, {"CardUnhealthy", device, report.Chip}}
+	return slices.DeleteFunc(both, func(f Fault) bool { return len(f.class.Faults) == 0 && !f.class.Unhealthy })
 }
 
 // DPUSubhealthy is the entry of a chip that has lost some of its DPUs.
 func DPUSubhealthy(device ascend.DeviceName, since time.Time) Fault {
-	return Fault{DPUFault, device, ascend.NotHandleFault, []Code{{0x200001001, ascend.NotHandleFault, since}}}
+	fault := health.Fault{Code: 0x200001001, Level: ascend.NotHandleFault, Time: since}
+	return Fault{"DpuSubhealthy", device, health.Class{Level: fault.Level, Faults: []health.Fault{fault}}}
 }
 
 type timeAndLevel struct {
@@ -48,7 +40,7 @@ type timeAndLevel struct {
 
 func encodeFaults(faults []Fault) string {
 	type entry struct {
-		Type            FaultType               `json:"fault_type"`
+		Type            string                  `json:"fault_type"`
 		Device          ascend.DeviceName       `json:"npu_name"`
 		LargeModelLevel ascend.Level            `json:"large_model_fault_level"`
 		Level           ascend.Level            `json:"fault_level"`
@@ -60,11 +52,12 @@ func encodeFaults(faults []Fault) string {
 	for i, f := range faults {
 		var codes []string
 		details := map[string]timeAndLevel{}
-		for _, c := range f.Codes {
-			codes = append(codes, c.Code.String())
-			details[c.Code.String()] = timeAndLevel{millis(c.Since), c.Level.String()}
+		for _, c := range f.class.Faults {
+			code := cmp.Or(c.Spelling, c.Code.String())
+			codes, details[code] = append(codes, code), timeAndLevel{millis(c.Time), c.Level.String()}
 		}
-		entries[i] = entry{f.Type, f.Device, f.Level, f.Level, f.Level, strings.Join(codes, ","), details}
+		level := f.class.Level
+		entries[i] = entry{f.kind, f.device, level, level, level, strings.Join(codes, ","), details}
 	}
 	return encode(entries)
 }
@@ -76,39 +69,7 @@ func millis(t time.Time) int64 {
 	return t.UnixMilli()
 }
 
-// Switches is the state of a node's switch chips. Their levels are NormalNPU,
-// NotHandleFault, SubHealthFault, RestartRequest, PreSeparateNPU and
-// SeparateNPU; any other is published as SeparateNPU.
-type Switches struct {
-	Level  ascend.Level
-	Faults []SwitchFault
-}
-
-// SwitchFault is an active fault of a switch chip.
-type SwitchFault struct {
-	Event ascend.SwitchEvent
-	// Code is spelled as in the fault table: "[0x08520003,na,npu,na]".
-	Code  string
-	Level ascend.Level
-}
-
-func switchLevel(level ascend.Level) (name, nodeStatus string) {
-	switch level {
-	case ascend.NormalNPU:
-		return "", "Healthy"
-	case ascend.NotHandleFault:
-		return "NotHandle", "Healthy"
-	case ascend.SubHealthFault:
-		return "SubHealthFault", "SubHealthy"
-	case ascend.RestartRequest:
-		return "RestartRequest", "UnHealthy"
-	case ascend.PreSeparateNPU:
-		return "PreSeparate", "PreSeparate"
-	}
-	return "Separate", "UnHealthy"
-}
-
-func (s *Switches) encode(updateTime int64) string {
+func encodeSwitches(s *health.SwitchReport, updateTime int64) string {
 	type item struct {
 		EventType          uint32
 		AssembledFaultCode string
@@ -131,13 +92,12 @@ func (s *Switches) encode(updateTime int64) string {
 		return encode(cfg)
 	}
 	cfg.FaultCode, cfg.FaultTimeAndLevelMap, cfg.UpdateTime = []string{}, map[string]timeAndLevel{}, updateTime
-	cfg.FaultLevel, cfg.NodeStatus = switchLevel(s.Level)
+	cfg.FaultLevel, cfg.NodeStatus = s.Level.String(), s.Level.NodeStatus()
 	for _, f := range s.Faults {
-		e, raised := f.Event, millis(f.Event.RaisedAt)
-		level, _ := switchLevel(f.Level)
+		e, raised := f.SwitchEvent, millis(f.RaisedAt)
 		cfg.FaultCode = append(cfg.FaultCode,
 			encode(item{e.Type, f.Code, e.PeerDevice, e.PeerPort, e.Chip, e.Port, e.Severity, e.Assertion, raised}))
-		cfg.FaultTimeAndLevelMap[fmt.Sprintf("%s_%d_%d", f.Code, e.Chip, e.Port)] = timeAndLevel{raised, level}
+		cfg.FaultTimeAndLevelMap[fmt.Sprintf("%s_%d_%d", f.Code, e.Chip, e.Port)] = timeAndLevel{raised, f.Level.String()}
 	}
 	return encode(cfg)
 }

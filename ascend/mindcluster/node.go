@@ -4,11 +4,10 @@ import (
 	"encoding/json"
 	"fmt"
 	"regexp"
-	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/health"
 )
 
 // Node is what a node's labels and annotations are made from.
@@ -22,39 +21,14 @@ type Node struct {
 	LevelLists map[ascend.PhysicalID]json.RawMessage
 	// CardType is empty except on some A5 cards.
 	CardType string
-	// HeldBack is nil if recovered chips return to service by themselves.
-	HeldBack *HeldBack
+	// Stowing is nil if recovered chips return to service by themselves.
+	Stowing *health.Stowing
 }
 
-// HeldBack are the chips that have recovered, and those whose link has, that
-// wait for an operator to delete the label that names them.
-type HeldBack struct{ Chips, Links []ascend.PhysicalID }
-
-// RecoverLabels returns the keys of the labels that publish [HeldBack].
+// RecoverLabels returns the keys of the labels that publish [Node.Stowing].
 func RecoverLabels(family ascend.Family) (chips, links string) {
 	resource := string(ascend.NamesOf(family).Resource)
 	return resource + "-Recover", resource + "-NetworkRecover"
-}
-
-// ParseRecoverLabel reads the value of one of the [RecoverLabels].
-func ParseRecoverLabel(value string) ([]ascend.PhysicalID, error) {
-	var ids []ascend.PhysicalID
-	for item := range strings.FieldsFuncSeq(value, func(r rune) bool { return r == '.' }) {
-		id, ok := parseChip(item, []string{""})
-		if !ok {
-			return nil, fmt.Errorf("%q is not a list of chip numbers such as 0.3", value)
-		}
-		ids = append(ids, id)
-	}
-	return ids, nil
-}
-
-func recoverLabel(ids []ascend.PhysicalID) string {
-	var items []string
-	for _, id := range slices.Sorted(slices.Values(ids)) {
-		items = append(items, strconv.Itoa(int(id)))
-	}
-	return strings.Join(items, ".")
 }
 
 // NodeMetadata is what a Node object should and should not have.
@@ -90,10 +64,10 @@ func (n Node) Metadata() NodeMetadata {
 	}
 	switch chips, links := RecoverLabels(inv.Family); {
 	case !inv.Family.Traits().Is910:
-	case n.HeldBack == nil:
+	case n.Stowing == nil:
 		m.DeleteLabels = []string{chips, links}
 	default:
-		m.Labels[chips], m.Labels[links] = recoverLabel(n.HeldBack.Chips), recoverLabel(n.HeldBack.Links)
+		m.Labels[chips], m.Labels[links] = n.Stowing.Chips.Label(), n.Stowing.Links.Label()
 	}
 	return m
 }

@@ -65,7 +65,9 @@ func (t target) of(request *rest.Request) *rest.Request {
 
 func (t target) collection() target { return target{t.resource, t.namespace, ""} }
 
-func (a *api) get(t target) *rest.Request   { return t.of(a.rest.Get()) }
+// get does not retry, since its callers have their own backoff.
+func (a *api) get(t target) *rest.Request { return t.of(a.rest.Get()).MaxRetries(0) }
+
 func (a *api) put(t target) *rest.Request   { return t.of(a.rest.Put()) }
 func (a *api) post(t target) *rest.Request  { return t.collection().of(a.rest.Post()) }
 func (a *api) patch(t target) *rest.Request { return t.of(a.rest.Patch(types.MergePatchType)) }

@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/rest"
 )
 
 const (
@@ -160,7 +161,7 @@ func (f *follower[T]) run(ctx context.Context) {
 
 // listAndWatch always ends in an error.
 func (f *follower[T]) listAndWatch(ctx context.Context, opened func()) error {
-	listed, err := f.list(ctx)
+	listed, err := call[list[T]](ctx, f.request(), nil)
 	if err != nil {
 		return err
 	}
@@ -171,8 +172,8 @@ func (f *follower[T]) listAndWatch(ctx context.Context, opened func()) error {
 	return err
 }
 
-func (f *follower[T]) list(ctx context.Context) (*list[T], error) {
-	return call[list[T]](ctx, f.api.get(f.from).Param("fieldSelector", f.selector.String()), nil)
+func (f *follower[T]) request() *rest.Request {
+	return f.api.get(f.from).Param("fieldSelector", f.selector.String())
 }
 
 // watch follows one stream. With a nil error, the next can resume where it ended.
@@ -203,7 +204,7 @@ func (f *follower[T]) watch(parent context.Context, version string, opened func(
 
 func (f *follower[T]) stream(ctx context.Context, cancel func(), life time.Duration, version string, opened func()) (string, error) {
 	opening := time.AfterFunc(requestTimeout, cancel)
-	body, err := f.api.get(f.from).Param("fieldSelector", f.selector.String()).
+	body, err := f.request().
 		Param("watch", "true").Param("allowWatchBookmarks", "true").Param("resourceVersion", version).
 		Param("timeoutSeconds", strconv.Itoa(int(life.Seconds()))).Stream(ctx)
 	opening.Stop()

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/health"
 	"github.com/berth/berth/ascend/mindcluster"
 )
 
@@ -105,11 +106,11 @@ func (m Memo) advance(r reading, inherit bool) (Memo, Edits) {
 	return Memo{r.uid, r.version, max(m.UpdateTime, r.updateTime), listed}, edits
 }
 
-func isManual(r mindcluster.Reason) bool { return r.Level == ascend.ManuallySeparateNPU }
+func isManual(r health.Escalation) bool { return r.Level == ascend.ManuallySeparateNPU }
 
 // backedReasons leaves out the reasons for a separation that is not listed.
-func backedReasons(e mindcluster.Escalations) map[ascend.PhysicalID][]mindcluster.Reason {
-	backed := map[ascend.PhysicalID][]mindcluster.Reason{}
+func backedReasons(e mindcluster.Escalations) map[ascend.PhysicalID][]health.Escalation {
+	backed := map[ascend.PhysicalID][]health.Escalation{}
 	for id, reasons := range e.Reasons {
 		if !slices.Contains(e.Separated, id) {
 			reasons = slices.DeleteFunc(slices.Clone(reasons), isManual)

@@ -36,9 +36,9 @@ func (l *Link) Pods() (pods []Pod, current bool) {
 }
 
 // ListPods asks the server for this node's pods, and returns them oldest first.
-// It takes at most 10 s.
+// It waits out throttling, for at most 10 s.
 func (l *Link) ListPods(ctx context.Context) ([]Pod, error) {
-	listed, err := l.pods.follower.list(ctx)
+	listed, err := call[list[podObject]](ctx, l.pods.follower.request().MaxRetries(10), nil)
 	if err != nil {
 		return nil, fmt.Errorf("listing the node's pods: %w", err)
 	}
@@ -51,8 +51,8 @@ func (l *Link) ListPods(ctx context.Context) ([]Pod, error) {
 	return oldestFirst(pods), nil
 }
 
-// PatchPod sets annotations with one request, which takes at most 10 s. On
-// success [Link.Pods] shows them at once. The error may wrap [ErrPodGone].
+// PatchPod sets annotations with one write. It waits out throttling, for at most
+// 10 s. On success [Link.Pods] shows them at once. The error may wrap [ErrPodGone].
 func (l *Link) PatchPod(ctx context.Context, pod PodRef, annotations map[string]string) error {
 	return l.pods.patch(ctx, pod, annotations)
 }
