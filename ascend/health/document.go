@@ -93,6 +93,9 @@ func decode(data []byte) ([]byte, error) {
 		at := max(0, syntax.Offset-1)
 		line := 1 + bytes.Count(data[:at], []byte("\n"))
 		near, _, _ := bytes.Cut(data[at:], []byte("\n"))
+		if before := bytes.TrimSpace(data[:at]); bytes.HasSuffix(before, []byte(",")) && bytes.IndexAny(near, "]}") == 0 {
+			return nil, fmt.Errorf("line %d: no comma may follow the last item", 1+bytes.Count(before, []byte("\n")))
+		}
 		return nil, fmt.Errorf("line %d, at %.20q: %w", line, near, err)
 	}
 	return data, nil
