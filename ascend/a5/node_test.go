@@ -299,13 +299,14 @@ func TestUnusableTopologyCostsOnlyItsLevels(t *testing.T) {
 		manyChips += fmt.Sprintf(`{"net_layer":2,"local_a":%d},`, i)
 	}
 	for cause, text := range map[string]string{
-		"not valid JSON":                "",
-		"expected an object":            "[]",
-		"edge_list is missing":          `{"edge_list":[]}`,
-		"larger than the limit of 8":    strings.Repeat(" ", 8<<20+1),
-		"edge 2: expected a whole":      `{"edge_list":[{},{"local_a":"0"}]}`,
-		"edge 1: chip 0 is past the":    `{"edge_list":[{"net_layer":2,"local_a_ports":[` + manyPorts + `""]}]}`,
-		"edge 4097: more than the limi": `{"edge_list":[` + manyChips + `{}]}`,
+		"not valid JSON":                 "",
+		"expected an object":             "[]",
+		"edge_list is missing":           `{"edge_list":[]}`,
+		"larger than the limit of 8":     strings.Repeat(" ", 8<<20+1),
+		"edge 2: expected a whole":       `{"edge_list":[{},{"local_a":"0"}]}`,
+		"edge 1: chip 0 is past the":     `{"edge_list":[{"net_layer":2,"local_a_ports":[` + manyPorts + `""]}]}`,
+		"edge 1: longer than the limit":  `{"edge_list":[{"local_a_ports":[` + manyPorts + manyPorts + `""]}]}`,
+		"edge 4097: more than the limit": `{"edge_list":[` + manyChips + `{}]}`,
 	} {
 		r, levels := newServer(t)
 		r.setTopology(text)

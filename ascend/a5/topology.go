@@ -17,6 +17,8 @@ import (
 const (
 	// topologyLimit, in MiB, is over forty times the driver's largest file.
 	topologyLimit = 8
+	// edgeLimit, in KiB, bounds a list of ports, which grows manyfold when decoded.
+	edgeLimit = 64
 	// Ports are repeated for each address in an annotation, so they need limits of
 	// their own. A chip has 18, with names of three bytes.
 	portLimit, portNameLimit = 64, 16
@@ -76,7 +78,14 @@ func (t *topology) addEdge(edges *json.Decoder) error {
 		Chip  ascend.PhysicalID `json:"local_a"`
 		Ports []string          `json:"local_a_ports"`
 	}
-	if err := edges.Decode(&edge); err != nil {
+	var text json.RawMessage
+	if err := edges.Decode(&text); err != nil {
+		return err
+	}
+	if len(text) > edgeLimit<<10 {
+		return fmt.Errorf("longer than the limit of %d KiB", edgeLimit)
+	}
+	if err := json.Unmarshal(text, &edge); err != nil {
 		return jsonfile.Explain(err)
 	}
 	if edge.Layer < 0 || edge.Layer > 2 || edge.Layer < 2 && edge.Link != "PEER2NET" {

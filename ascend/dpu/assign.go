@@ -14,17 +14,17 @@ import (
 type assignment struct {
 	chips map[ascend.PhysicalID][]string
 	// published is the same, under the keys that DpuInfoCfg uses.
-	published map[int32][]string
+	published map[int][]string
 	problems  []string
 }
 
 func newAssignment() assignment {
-	return assignment{chips: map[ascend.PhysicalID][]string{}, published: map[int32][]string{}}
+	return assignment{chips: map[ascend.PhysicalID][]string{}, published: map[int][]string{}}
 }
 
 // vacancy stands in for an interface that a half of a UB node lacks. No real
 // name has a slash.
-func vacancy(half int32) string { return fmt.Sprint("/", half) }
+func vacancy(half int) string { return fmt.Sprint("/", half) }
 
 func isVacancy(name string) bool { return strings.HasPrefix(name, "/") }
 
@@ -32,21 +32,20 @@ func isVacancy(name string) bool { return strings.HasPrefix(name, "/") }
 func assignUB(chips []ascend.Chip, nics []nic) assignment {
 	a := newAssignment()
 	for half, slots := range [][]string{{"1", "9"}, {"2", "10"}} {
-		half := int32(half)
 		var names []string
 		for _, n := range nics {
 			if slices.Contains(slots, n.slot) {
 				names = append(names, n.name)
 			}
 		}
-		members := slices.DeleteFunc(slices.Clone(chips), func(c ascend.Chip) bool { return int32(c.Physical)%8/4 != half })
+		members := slices.DeleteFunc(slices.Clone(chips), func(c ascend.Chip) bool { return int(c.Physical)%8/4 != half })
 		if len(names) != 2 && len(members) > 0 {
 			a.problems = append(a.problems, fmt.Sprintf("UB slots %s and %s should hold two DPU interfaces, but hold %q", slots[0], slots[1], names))
 		}
 		if len(names) == 0 || len(names) > 2 {
 			continue
 		}
-		for i := range int32(4) {
+		for i := range 4 {
 			a.published[4*half+i] = names
 		}
 		if len(names) == 1 {
@@ -91,7 +90,7 @@ func assignPCIe(chips []ascend.Chip, places map[ascend.PhysicalID]string, nics [
 	for _, chip := range chips {
 		switch name, ok := chosen[chip.Physical]; {
 		case ok:
-			a.chips[chip.Physical], a.published[int32(chip.Physical)] = []string{name}, []string{name}
+			a.chips[chip.Physical], a.published[int(chip.Physical)] = []string{name}, []string{name}
 		case places[chip.Physical] == "":
 			a.problems = append(a.problems, fmt.Sprintf("chip %d has no DPU: its PCI address %q is not in sysfs", chip.Physical, chip.PCI))
 		default:

@@ -1,6 +1,7 @@
 package dpu
 
 import (
+	"fmt"
 	"path/filepath"
 	"reflect"
 	"strings"
@@ -77,7 +78,7 @@ func TestBrokenEditKeepsTheLastGoodConfiguration(t *testing.T) {
 	h := newUBHost(t)
 	before := h.settle()
 	h.write(ConfigPath, "{")
-	h.equal(h.expect(h.settle(), "hhhhhhhh", "not valid JSON").Info, before.Info)
+	h.equal(h.expect(h.settle(), "hhhhhhhh", "not valid JSON").Info, fmt.Sprint(before.Info))
 }
 
 func checkNames(t *testing.T, names []string) {

@@ -1,17 +1,10 @@
 package dpu
 
-import (
-	"time"
-
-	"github.com/berth/berth/ascend"
-)
+import "time"
 
 // Debounce is how long an interface must stay up, down or absent before that
 // counts. It always takes at least two samples.
 const Debounce = 10 * time.Second
-
-// CodeSubHealthy is the code in the fault entry of a [SubHealthy] chip.
-const CodeSubHealthy ascend.FaultCode = 0x200001001
 
 // Health is the state of a chip's interfaces, taken together.
 type Health uint8

@@ -24,7 +24,7 @@ type host struct {
 }
 
 func newHost(t testing.TB, bus string, chips ...ascend.PhysicalID) *host {
-	h := &host{TB: t, root: t.TempDir(), now: time.Unix(1700000000, 0).Add(-Debounce), addresses: map[string]string{}}
+	h := &host{TB: t, root: t.TempDir(), now: time.Unix(1700000000, 0), addresses: map[string]string{}}
 	h.inv.Family = ascend.FamilyA5
 	for i, id := range chips {
 		h.inv.Chips = append(h.inv.Chips, ascend.Chip{Physical: id, Address: ascend.Address{Logic: ascend.LogicID(i)}})

@@ -5,7 +5,6 @@ package dpu
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/berth/berth/ascend"
 	"github.com/berth/berth/ascend/internal/jsonfile"
+	"github.com/berth/berth/ascend/mindcluster"
 )
 
 // The files that turn the features on, below [Config.Root].
@@ -26,11 +26,7 @@ const (
 	MappingPath = "/user/mindx-dl/npu/npu-nic-mapping.json"
 )
 
-const (
-	namespaceHint = " (the plugin needs hostNetwork to see the host's interfaces)"
-	// infoMaxAge is when an unchanged snapshot gets a new time.
-	infoMaxAge = 6 * time.Hour
-)
+const namespaceHint = " (the plugin needs hostNetwork to see the host's interfaces)"
 
 // Config is where a [Monitor] looks.
 type Config struct {
@@ -46,9 +42,9 @@ type Config struct {
 type State struct {
 	// Chips has the chips that have a DPU. The zero Chip of any other is Healthy.
 	Chips map[ascend.PhysicalID]Chip
-	// Info is the value of the ConfigMap key DpuInfoCfg, which always agrees with
-	// Chips. It is empty while no chip has a DPU.
-	Info string
+	// Info is for [mindcluster.DeviceInfo], and always agrees with Chips. It is
+	// nil while no chip has a DPU.
+	Info *mindcluster.DPUs
 	RoCE RoCE
 	// Problems say what is configured but does not work. The text of one stays
 	// the same for as long as it lasts.
@@ -83,12 +79,10 @@ type Monitor struct {
 
 // history is dropped when the configuration is removed.
 type history struct {
-	nics     []nic // by name, including those that have vanished
-	places   map[ascend.PhysicalID]string
-	links    map[string]link
-	chips    map[ascend.PhysicalID]Chip
-	info     string
-	infoTime time.Time
+	nics   []nic // by name, including those that have vanished
+	places map[ascend.PhysicalID]string
+	links  map[string]link
+	chips  map[ascend.PhysicalID]Chip
 }
 
 // New returns a Monitor. It reads nothing yet.
@@ -169,14 +163,9 @@ func (m *Monitor) sample(chips []ascend.Chip, selected *selection, now time.Time
 		state.Chips[id] = judge(names, links, m.chips[id])
 	}
 	m.links, m.chips = links, state.Chips
-
-	if len(assigned.chips) == 0 {
-		m.info = ""
-	} else if now.Sub(m.infoTime) > infoMaxAge || m.info != m.snapshot(selected.bus, assigned) {
-		m.infoTime = now
-		m.info = m.snapshot(selected.bus, assigned)
+	if len(assigned.chips) > 0 {
+		state.Info = m.snapshot(selected.bus, assigned)
 	}
-	state.Info = m.info
 }
 
 // discover lists the selected interfaces, and notes where the chips are. A chip
@@ -218,24 +207,17 @@ func (m *Monitor) remember(present []nic, selected *selection) {
 	m.nics = nics
 }
 
-func (m *Monitor) snapshot(bus bus, assigned assignment) string {
-	type entry struct {
-		Name, Operstate    string
-		DeviceID, VendorID hardwareID
-	}
+func (m *Monitor) snapshot(bus bus, assigned assignment) *mindcluster.DPUs {
+	info := &mindcluster.DPUs{Bus: string(bus), ByPosition: assigned.published}
 	used := slices.Concat(slices.Collect(maps.Values(assigned.published))...)
-	var list []entry
 	for _, n := range m.nics {
 		if slices.Contains(used, n.name) {
-			// MindCluster publishes no more than ten bytes of a state.
-			list = append(list, entry{n.name, fmt.Sprintf("%.10s", m.links[n.name].state), n.device, n.vendor})
+			info.Interfaces = append(info.Interfaces, mindcluster.DPU{
+				Name: n.name, DeviceID: string(n.device), VendorID: string(n.vendor),
+				// MindCluster publishes no more than ten bytes of a state.
+				Operstate: fmt.Sprintf("%.10s", m.links[n.name].state),
+			})
 		}
 	}
-	text, _ := json.Marshal(struct { // strings and integers cannot fail
-		BusType      string
-		DPUList      []entry
-		NpuToDpusMap map[int32][]string
-		UpdateTime   int64
-	}{string(bus), list, assigned.published, m.infoTime.Unix()})
-	return string(text)
+	return info
 }

@@ -1,6 +1,7 @@
 package dpu
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -11,13 +12,37 @@ import (
 	"time"
 
 	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/mindcluster"
 )
 
-func TestUBHealthAndSnapshot(t *testing.T) {
+func TestUBHealthReachesTheConfigMap(t *testing.T) {
 	h := newUBHost(t)
 	h.set("down", "enps2", "enps3", "enps4")
 	state := h.expect(h.settle(), "ssssuuuu")
-	h.equal(state.Info, `{"BusType":"ub","DPUList":[`+
+
+	info := mindcluster.DeviceInfo{Family: ascend.FamilyA5, Names: ascend.NamesOf(ascend.FamilyA5), DPUs: state.Info}
+	for _, chip := range h.inv.Chips {
+		switch name, c := info.Names.Chip(chip.Physical), state.Chips[chip.Physical]; c.Health {
+		case Unhealthy:
+			info.DPUUnhealthy = append(info.DPUUnhealthy, name)
+		case SubHealthy:
+			info.Faults = append(info.Faults, mindcluster.DPUSubhealthy(name, c.Since))
+		}
+	}
+	data := info.Data(1700000000, nil)
+	var config struct {
+		DeviceInfo struct{ DeviceList map[string]string }
+	}
+	h.must(json.Unmarshal([]byte(data["DeviceInfoCfg"]), &config))
+	var faults []string
+	for id := range 4 {
+		faults = append(faults, fmt.Sprintf(`{"fault_type":"DpuSubhealthy","npu_name":"npu-%d","large_model_fault_level":"NotHandleFault",`+
+			`"fault_level":"NotHandleFault","fault_handling":"NotHandleFault","fault_code":"200001001",`+
+			`"fault_time_and_level_map":{"200001001":{"fault_time":1700000000000,"fault_level":"NotHandleFault"}}}`, id))
+	}
+	h.equal(config.DeviceInfo.DeviceList["huawei.com/npu-Fault"], "["+strings.Join(faults, ",")+"]")
+	h.equal(config.DeviceInfo.DeviceList["huawei.com/npu-DPUUnhealthy"], "npu-4,npu-5,npu-6,npu-7")
+	h.equal(data["DpuInfoCfg"], `{"BusType":"ub","DPUList":[`+
 		`{"Name":"enps1","Operstate":"up","DeviceID":"0x1825","VendorID":"0x10b5"},`+
 		`{"Name":"enps2","Operstate":"down","DeviceID":"0x1825","VendorID":"0x10b5"},`+
 		`{"Name":"enps3","Operstate":"down","DeviceID":"0x1825","VendorID":"0x10b5"},`+
@@ -26,7 +51,6 @@ func TestUBHealthAndSnapshot(t *testing.T) {
 		`"4":["enps2","enps4"],"5":["enps2","enps4"],"6":["enps2","enps4"],"7":["enps2","enps4"]},"UpdateTime":1700000000}`)
 	h.equal(state.Chips[0].Down, "[enps3]")
 	h.equal(state.RoCE.Addresses[0], "[203.0.113.1 203.0.113.3]")
-	h.equal(CodeSubHealthy, "200001001")
 }
 
 func TestUBGoesByPositionInTheNode(t *testing.T) {
@@ -43,13 +67,14 @@ func TestOffWithoutFilesAndOnOtherFamilies(t *testing.T) {
 	h.expect(h.settle(), "hhhhhhhh")
 	h.remove(ConfigPath)
 	state := h.expect(h.settle(), "--------")
-	h.equal(state.Info+fmt.Sprint(state.RoCE.Addresses), "map[]")
+	h.equal(state.Info, "<nil>")
+	h.equal(state.RoCE.Addresses, "map[]")
 }
 
 func TestUnseenInterfacesNeverMakeAChipUnhealthy(t *testing.T) {
 	t.Run("none found, then they appear", func(t *testing.T) {
 		h := newHost(t, "ub", 0, 4)
-		h.equal(h.expect(h.settle(), "--", "none was found (the plugin needs hostNetwork").Info, "")
+		h.equal(h.expect(h.settle(), "--", "none was found (the plugin needs hostNetwork").Info, "<nil>")
 		h.addUB("enps2", "2")
 		h.addUB("enps4", "10")
 		h.expect(h.settle(), "-h", "slots 1 and 9")
@@ -95,8 +120,8 @@ func TestUnseenInterfacesNeverMakeAChipUnhealthy(t *testing.T) {
 func TestCrowdedHalfIsNotGuessedAt(t *testing.T) {
 	h := newUBHost(t)
 	h.addUB("extra", "9")
-	if info := h.expect(h.settle(), "----hhhh", `"extra"`).Info; strings.Contains(info, "enps1") {
-		t.Errorf("the snapshot lists an interface that no chip uses: %s", info)
+	if info := h.expect(h.settle(), "----hhhh", `"extra"`).Info; len(info.Interfaces) != 2 {
+		t.Errorf("the snapshot lists an interface that no chip uses: %v", info)
 	}
 }
 
@@ -108,7 +133,7 @@ func TestLinkChangesAreDebounced(t *testing.T) {
 	calm := h.expect(h.after(time.Minute), "hhhhhhhh").Info
 	for range 3 {
 		h.set("down", "enps1", "enps3")
-		h.equal(h.expect(h.after(time.Minute), "hhhhhhhh").Info, calm)
+		h.equal(h.expect(h.after(time.Minute), "hhhhhhhh").Info, fmt.Sprint(calm))
 		h.set("up", "enps1", "enps3")
 		h.after(time.Minute)
 	}
@@ -116,8 +141,8 @@ func TestLinkChangesAreDebounced(t *testing.T) {
 	h.after(time.Minute)
 	h.set("lowerlayerdown", "enps1")
 	h.expect(h.after(Debounce-time.Millisecond), "hhhhhhhh")
-	if info := h.expect(h.after(time.Millisecond), "uuuuhhhh").Info; !strings.Contains(info, `"lowerlayer"`) {
-		t.Errorf("the snapshot disagrees: %s", info)
+	if info := h.expect(h.after(time.Millisecond), "uuuuhhhh").Info; info.Interfaces[0].Operstate != "lowerlayer" {
+		t.Errorf("the snapshot disagrees: %v", info)
 	}
 	h.set("up", "enps1", "enps3")
 	h.expect(h.after(time.Second), "uuuuhhhh")
@@ -132,7 +157,7 @@ func TestCarrierDecidesWhenTheStateIsUnknown(t *testing.T) {
 	h.expect(h.settle(), "hhhhssss")
 }
 
-func TestTimesStandStillWhileNothingChanges(t *testing.T) {
+func TestLastingTroubleKeepsItsFirstSeenTime(t *testing.T) {
 	h := newUBHost(t)
 	h.after(0)
 	h.set("down", "enps1")
@@ -141,10 +166,6 @@ func TestTimesStandStillWhileNothingChanges(t *testing.T) {
 	first, later := h.after(Debounce), h.after(time.Hour)
 	if !first.Chips[0].Since.Equal(firstSeen) || !later.Chips[0].Since.Equal(firstSeen) || !later.Chips[4].Since.IsZero() {
 		t.Errorf("first seen at %v, but got %v and %v", firstSeen, first.Chips, later.Chips)
-	}
-	h.equal(later.Info, first.Info)
-	if info := h.after(6 * time.Hour).Info; !strings.HasSuffix(info, fmt.Sprint(h.now.Unix(), "}")) {
-		t.Errorf("the snapshot's time was not renewed: %s", info)
 	}
 }
 
@@ -159,9 +180,7 @@ func TestPCIeChipsShareTheirHostBridgesInterfaces(t *testing.T) {
 	h.set("down", "eth0")
 	state := h.expect(h.settle(), "uhh--", "chip 7 has no DPU: none is under", "chip 8 has no DPU: its PCI address")
 	h.equal(state.RoCE.Addresses, "map[4:[203.0.113.1] 5:[203.0.113.2] 6:[203.0.113.2]]")
-	if want := `"NpuToDpusMap":{"4":["eth0"],"5":["eth1"],"6":["eth1"]}`; !strings.Contains(state.Info, want) {
-		t.Errorf("%s lacks %s", state.Info, want)
-	}
+	h.equal(state.Info.ByPosition, "map[4:[eth0] 5:[eth1] 6:[eth1]]")
 }
 
 func TestPCIeChipsTakeTheNearestInterfaceAndKeepIt(t *testing.T) {
