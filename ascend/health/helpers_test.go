@@ -3,6 +3,7 @@ package health
 import (
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -56,7 +57,7 @@ const (
 )
 
 func at(seconds float64) time.Time {
-	return time.UnixMilli(1700000000000 + int64(seconds*1000+0.5))
+	return time.UnixMilli(1700000000000 + int64(seconds*1000+0.5)).UTC()
 }
 
 // configOf parses a fault table and a customization. An empty text is none.
@@ -84,6 +85,9 @@ type failer interface {
 
 func equal[T any](t failer, what string, got, want T) {
 	t.Helper()
+	if reflect.DeepEqual(got, want) {
+		return
+	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Fatalf("%s (-want +got):\n%s", what, diff)
 	}

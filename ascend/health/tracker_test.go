@@ -409,7 +409,8 @@ func TestStormIsBoundedAndHidesNothing(t *testing.T) {
 func BenchmarkEventToReport(b *testing.B) {
 	r := newRig(b, configOf(b, testCodes, testRules))
 	for b.Loop() {
-		r.raise(restart).recover(restart).poll(notice).Report(0)
+		r.raise(restart).Report(0)
 		r.Snapshot()
+		r.recover(restart).poll(notice)
 	}
 }
