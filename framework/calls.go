@@ -8,6 +8,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sirupsen/logrus"
 	"google.golang.org/grpc/codes"
@@ -37,8 +38,11 @@ func protect(log logrus.FieldLogger, f func() error) (err error) {
 // call runs f, which calls the Strategy, and abandons it at the deadline. The
 // caller may read what f wrote only if call returns nil.
 func (s *server) call(ctx context.Context, f func(context.Context) error) error {
-	s.calls.RLock()
-	defer s.calls.RUnlock()
+	s.calls.Add(1)
+	defer func() {
+		s.lastCall.Store(new(time.Now()))
+		s.calls.Add(-1)
+	}()
 	ctx, cancel := context.WithTimeout(ctx, s.plugin.CallTimeout)
 	defer cancel()
 	done := make(chan error, 1)
@@ -47,6 +51,9 @@ func (s *server) call(ctx context.Context, f func(context.Context) error) error 
 	case err := <-done:
 		return err
 	case <-ctx.Done():
+		if errors.Is(ctx.Err(), context.Canceled) {
+			return errors.New("the caller hung up")
+		}
 		return fmt.Errorf("the device plugin did not answer within %v: %w", s.plugin.CallTimeout, ctx.Err())
 	}
 }

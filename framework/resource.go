@@ -227,6 +227,8 @@ func (r *resource) guard(ctx context.Context, path string, kubelet sock.ID, rere
 			cause = errors.New("the kubelet has restarted")
 		case sock.Identify(path) == sock.ID{}:
 			cause = errors.New("our socket was deleted")
+		case reregister == nil:
+			cause = errors.New("a new registration was asked for")
 		}
 		// An open stream works without any file, so keep it until there is a
 		// kubelet to register with.
@@ -236,7 +238,7 @@ func (r *resource) guard(ctx context.Context, path string, kubelet sock.ID, rere
 		select {
 		case <-ctx.Done():
 		case <-reregister:
-			return errors.New("a new registration was asked for")
+			reregister = nil
 		case <-event:
 			wait = rivalPoll // A socket exists before it answers, so look once more.
 		case <-time.After(wait):

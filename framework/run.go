@@ -163,6 +163,7 @@ func (p *plugin) start(ctx context.Context, l *list, predecessor *resource) {
 		defer close(r.closed)
 		if predecessor != nil {
 			<-predecessor.closed
+			sleep(ctx, settle, nil)
 		}
 		if err := r.serve(ctx); err != nil {
 			p.fail(fmt.Errorf("serving %s: %w", r.name, err))

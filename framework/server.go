@@ -22,6 +22,10 @@ const (
 	maxStreams     = 64 // per connection
 	keepaliveTime  = 5 * time.Minute
 
+	// lull is the silence after which the last answer has been delivered and
+	// no call for another container of the same pod is to be expected.
+	lull = 50 * time.Millisecond
+
 	// hangUpTime is how long the kubelet gets to close its connection once we
 	// have ended its stream.
 	hangUpTime = 100 * time.Millisecond
@@ -41,7 +45,9 @@ type server struct {
 	kubelet    atomic.Pointer[conn] // the connection of the kubelet's stream
 	streaming  chan struct{}        // closed when that stream opens
 	stopping   chan struct{}        // closed to end all streams
-	calls      sync.RWMutex         // held for reading by each call in progress
+
+	calls    atomic.Int32              // calls of the Strategy in progress
+	lastCall atomic.Pointer[time.Time] // when the latest one ended
 }
 
 func startServer(r *resource, path string, end context.CancelCauseFunc) (*server, error) {
@@ -77,14 +83,23 @@ func startServer(r *resource, path string, end context.CancelCauseFunc) (*server
 func (s *server) stop() {
 	kubelet := s.kubelet.Load()
 	if kubelet != nil && !isClosed(kubelet.closed) {
-		s.calls.Lock()
+		for limit := time.Now().Add(s.plugin.CallTimeout + lull); s.busy() && time.Now().Before(limit); {
+			time.Sleep(lull / 10)
+		}
 		close(s.stopping)
-		s.calls.Unlock()
 		sleep(context.Background(), hangUpTime, kubelet.closed)
 	}
 	_ = s.listener.Close()
 	s.grpc.Stop()
 	s.serving.Wait()
+}
+
+func (s *server) busy() bool {
+	if s.calls.Load() > 0 {
+		return true
+	}
+	last := s.lastCall.Load()
+	return last != nil && time.Since(*last) < lull
 }
 
 func (s *server) options() *pluginapi.DevicePluginOptions {

@@ -65,8 +65,9 @@ type Config struct {
 // Kubelet is a running or stopped stand-in. It is safe for concurrent use.
 type Kubelet struct {
 	cfg       Config
-	lifecycle sync.Mutex    // held while servers start and stop
-	admitting chan struct{} // holds a token while a pod is being admitted
+	lifecycle sync.Mutex         // held while servers start and stop
+	made      map[string]sock.ID // our latest sockets; guarded by lifecycle
+	admitting chan struct{}      // holds a token while a pod is being admitted
 
 	mu            sync.Mutex
 	changed       chan struct{} // closed and replaced at every change
@@ -119,7 +120,7 @@ func Start(cfg Config) (*Kubelet, error) {
 		return nil, err
 	}
 	k := &Kubelet{
-		cfg: cfg, admitting: make(chan struct{}, 1), changed: make(chan struct{}),
+		cfg: cfg, made: map[string]sock.ID{}, admitting: make(chan struct{}, 1), changed: make(chan struct{}),
 		random: rand.New(rand.NewPCG(cfg.Seed, 0)),
 	}
 	if err := k.Restart(); err != nil {
@@ -171,14 +172,15 @@ func (k *Kubelet) start() error {
 		if len(p) > sock.MaxPath {
 			return fmt.Errorf("%s is too long: a socket's path is limited to 108 bytes", p)
 		}
-		if p != "" && sock.Answers(p) {
+		// Our own closed socket still answers while a child process is being forked.
+		if sock.Identify(p) != k.made[p] && sock.Answers(p) {
 			return fmt.Errorf("a kubelet already answers on %s", p)
 		}
 	}
 	if err := wipe(k.cfg.PluginDir); err != nil {
 		return err
 	}
-	listener, err := listenLate(path)
+	listener, err := k.listen(path)
 	if err != nil {
 		return err
 	}
@@ -264,9 +266,9 @@ func wipe(dir string) error {
 	return nil
 }
 
-// listenLate creates a socket that refuses connections for a moment, and whose
+// listen creates a socket that refuses connections for a moment, and whose
 // file stays when it is closed.
-func listenLate(path string) (net.Listener, error) {
+func (k *Kubelet) listen(path string) (net.Listener, error) {
 	fd, err := syscall.Socket(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("creating %s: %w", path, err)
@@ -276,6 +278,7 @@ func listenLate(path string) (net.Listener, error) {
 	if err := syscall.Bind(fd, &syscall.SockaddrUnix{Name: path}); err != nil {
 		return nil, fmt.Errorf("binding %s: %w", path, err)
 	}
+	k.made[path] = sock.Identify(path)
 	time.Sleep(time.Millisecond)
 	if err := syscall.Listen(fd, syscall.SOMAXCONN); err != nil {
 		return nil, fmt.Errorf("listening on %s: %w", path, err)

@@ -29,6 +29,9 @@ func (k *Kubelet) switchPodResources(l *life, on bool) error {
 	}
 	l.podResources.stop()
 	l.podResources = nil
+	if sock.Identify(path) == k.made[path] {
+		_ = os.Remove(path) // If it stays, listen says so.
+	}
 	sock.RemoveStale(path)
 	if !on {
 		return nil
@@ -36,7 +39,7 @@ func (k *Kubelet) switchPodResources(l *life, on bool) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return err
 	}
-	listener, err := listenLate(path)
+	listener, err := k.listen(path)
 	if err != nil {
 		return err
 	}
@@ -45,6 +48,7 @@ func (k *Kubelet) switchPodResources(l *life, on bool) error {
 		_ = listener.Close()
 		return err
 	}
+	k.made[path] = sock.Identify(path)
 	l.podResources = serve(listener, func(s *grpc.Server) {
 		podapi.RegisterPodResourcesListerServer(s, &lister{k: k})
 	})
