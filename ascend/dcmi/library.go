@@ -52,15 +52,16 @@ func (s searchPath) load(name string, needers ...string) (*library, error) {
 	for _, dir := range s {
 		path := filepath.Join(dir, name)
 		resolved, err := trusted(path)
-		if err == nil {
+		switch {
+		case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+			err = errors.New("not found")
+		case err != nil:
+			refused = true
+		default:
 			var lib *library
 			if lib, err = s.loadFile(resolved, append(needers, name)); err == nil {
 				return lib, nil
 			}
-		} else if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
-			err = errors.New("not found")
-		} else {
-			refused = true
 		}
 		tried = append(tried, fmt.Sprintf("%s (%v)", path, err))
 	}

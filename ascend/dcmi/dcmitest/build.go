@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
@@ -42,7 +43,7 @@ func build(dir, cc string, omit []string) error {
 		return err
 	}
 	compiler := strings.Fields(cmp.Or(strings.TrimSpace(cc), strings.TrimSpace(os.Getenv("CC")), "cc"))
-	flags := append(compiler[1:], "-shared", "-fPIC", "-pthread", "-Wall")
+	flags := slices.Concat(compiler[1:], []string{"-shared", "-fPIC", "-pthread", "-Wall"})
 	if len(omit) > 0 {
 		script := filepath.Join(work, "exports")
 		if err := os.WriteFile(script, []byte("{ local: "+strings.Join(omit, "; ")+"; };"), 0o600); err != nil {
