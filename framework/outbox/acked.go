@@ -49,7 +49,7 @@ type Retry struct {
 // sent, and no value is sent after a newer one of its key.
 type Acked[K comparable, V any] struct {
 	send  func(context.Context, K, V) error
-	pacer pacer
+	pacer *pacer
 	retry Retry
 	queue *workqueue.Typed[K]
 
@@ -221,7 +221,7 @@ func (a *Acked[K, V]) deliver(ctx context.Context, key K) {
 	e := a.store[key]
 	due := e != nil && e.due
 	a.mu.Unlock()
-	if !due || a.pacer.Wait(ctx) != nil {
+	if !due || a.pacer.wait(ctx) != nil {
 		return
 	}
 
@@ -233,9 +233,7 @@ func (a *Acked[K, V]) deliver(ctx context.Context, key K) {
 	if forgotten {
 		return
 	}
-	attempt, cancel := context.WithTimeout(ctx, a.pacer.timeout)
-	defer cancel()
-	a.settle(key, e, version, a.send(attempt, key, value))
+	a.settle(key, e, version, a.pacer.do(ctx, func(ctx context.Context) error { return a.send(ctx, key, value) }))
 }
 
 func (a *Acked[K, V]) settle(key K, e *entry[V], version Version, err error) {

@@ -11,11 +11,14 @@ package outbox
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
-
-	"golang.org/x/time/rate"
 )
+
+// ErrSkipped is what a send returns if there was nothing to do, as when the remote
+// has the value already. It counts as success, and takes nothing from the [Pace].
+var ErrSkipped = errors.New("outbox: nothing to send")
 
 // Dispatcher runs destinations. Its zero value is ready for use.
 type Dispatcher struct {
@@ -42,14 +45,42 @@ type Pace struct {
 	Timeout time.Duration
 }
 
+// pacer belongs to its destination's goroutine.
 type pacer struct {
-	*rate.Limiter
-	timeout time.Duration
+	Pace
+	next time.Time
 }
 
-func (p Pace) start() pacer {
+func (p Pace) start() *pacer {
 	if p.Timeout <= 0 {
 		p.Timeout = 10 * time.Second
 	}
-	return pacer{rate.NewLimiter(rate.Every(p.Interval), max(p.Burst, 1)), p.Timeout}
+	return &pacer{Pace: p}
+}
+
+// wait returns when a send may start, or ctx has ended.
+func (p *pacer) wait(ctx context.Context) error {
+	if delay := time.Until(p.next); delay > 0 {
+		select {
+		case <-time.After(delay):
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err()
+}
+
+// do calls send with a deadline, and counts it against the pace.
+func (p *pacer) do(ctx context.Context, send func(context.Context) error) error {
+	began := time.Now()
+	ctx, cancel := context.WithTimeout(ctx, p.Timeout)
+	defer cancel()
+	err := send(ctx)
+	if errors.Is(err, ErrSkipped) {
+		return nil
+	}
+	if earliest := began.Add(-time.Duration(max(p.Burst-1, 0)) * p.Interval); p.next.Before(earliest) {
+		p.next = earliest
+	}
+	p.next = p.next.Add(p.Interval)
+	return err
 }

@@ -98,6 +98,19 @@ func TestFirstValueGoesAtOnceAndAStormCollapses(t *testing.T) {
 	})
 }
 
+func TestSkippedSendIsAcknowledgedAndDelaysNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, a := start(t, outbox.Pace{Interval: time.Hour}, outbox.Retry{})
+		r.set(outbox.ErrSkipped, 0)
+		a.Put("k", 1, 1)
+		if err := a.Wait(t.Context(), "k", 1); err != nil {
+			t.Errorf("Wait: %v", err)
+		}
+		a.Put("k", 2, 2)
+		r.expect(t, 1, 2)
+	})
+}
+
 func TestBackoffGrowsToItsCapWithJitter(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r, a := start(t, outbox.Pace{}, outbox.Retry{First: time.Second, Max: 8 * time.Second})

@@ -22,13 +22,7 @@ func NewUnacked[V any](d *Dispatcher, capacity int, pace Pace, send func(context
 			case <-ctx.Done():
 				return
 			case message := <-u.queue:
-				err := pacer.Wait(ctx)
-				if err == nil {
-					attempt, cancel := context.WithTimeout(ctx, pacer.timeout)
-					err = send(attempt, message)
-					cancel()
-				}
-				if err != nil {
+				if pacer.wait(ctx) != nil || pacer.do(ctx, func(ctx context.Context) error { return send(ctx, message) }) != nil {
 					u.dropped.Add(1)
 				}
 			}

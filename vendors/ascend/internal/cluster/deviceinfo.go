@@ -171,11 +171,12 @@ func (d *deviceInfo) send(ctx context.Context, _ target, wanted *wantedInfo) (er
 	for try := 0; try < 3 && raced; try++ {
 		if d.object == nil && !absent {
 			if d.object, err = call[configMap](ctx, d.api.get(d.target), nil); err != nil && !apierrors.IsNotFound(err) {
+				d.certain = false // Only a write can show that the outage is over.
 				break
 			}
 		}
 		updating := d.object != nil
-		if err = d.write(ctx, wanted); errors.Is(err, errUnabsorbed) {
+		if err = d.write(ctx, wanted); errors.Is(err, errUnabsorbed) || errors.Is(err, outbox.ErrSkipped) {
 			return err
 		} else if err != nil {
 			d.object, d.certain = nil, false
@@ -215,7 +216,7 @@ func (d *deviceInfo) write(ctx context.Context, wanted *wantedInfo) error {
 		if d.certain && d.object.Metadata.Labels[mindcluster.ConsumerLabel] == "true" &&
 			maps.Equal(d.object.Data, wanted.Data(last, d.object.Data)) {
 			d.record(wanted, last)
-			return nil
+			return outbox.ErrSkipped
 		}
 		stamp, intact := mindcluster.UpdateTime(d.object.Data)
 		next, request, damaged, last = *d.object, d.api.put(d.target), !intact, max(last, stamp)

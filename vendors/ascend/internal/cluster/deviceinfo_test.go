@@ -42,6 +42,17 @@ func TestFaultIsWrittenAtOnceAndAStormOnceASecond(t *testing.T) {
 	})
 }
 
+func TestForeignEditDoesNotDelayTheNextFault(t *testing.T) {
+	scenario(t, func(r *rig) {
+		r.start()
+		r.editInfo(func(c *corev1.ConfigMap) { c.Labels["team"] = "a" })
+		pass(time.Millisecond)
+		r.fail(1)
+		pass(0)
+		r.expect(nil, nil)
+	})
+}
+
 func TestUpdateTimeRisesPastAPredecessorsClockAndAcrossRestarts(t *testing.T) {
 	scenario(t, func(r *rig) {
 		r.Put(systemConfigMap(infoName, r.info().Data(time.Now().Unix()+1000, nil)))

@@ -195,6 +195,7 @@ func (f *follower[T]) watch(parent context.Context, version string, opened func(
 	cancel()
 	switch {
 	case <-refreshed:
+		f.refresh() // again, so that the list does not wait out a backoff
 		return "", errListAgain
 	case err == nil && time.Since(began) < time.Second:
 		return "", errWatchBroke

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"reflect"
 	"sync"
@@ -123,6 +124,7 @@ func (n *node) see(o *nodeObject, fromServer bool) {
 }
 
 func (n *node) send(ctx context.Context, _ target, wanted wantedNode) error {
+	const task = "labelling the node"
 	err := n.write(ctx, wanted)
 	if apierrors.IsConflict(err) {
 		var fresh *nodeObject
@@ -131,8 +133,12 @@ func (n *node) send(ctx context.Context, _ target, wanted wantedNode) error {
 			err = n.write(ctx, wanted)
 		}
 	}
+	if errors.Is(err, outbox.ErrSkipped) {
+		n.api.trouble.note(ctx, task, nil)
+		return err
+	}
 	if !apierrors.IsConflict(err) {
-		n.api.trouble.note(ctx, "labelling the node", err)
+		n.api.trouble.note(ctx, task, err)
 	}
 	return forOutbox(err)
 }
@@ -142,7 +148,7 @@ func (n *node) write(ctx context.Context, wanted wantedNode) error {
 	object, view, cleaned := n.object, n.view, n.cleaned
 	n.mu.Unlock()
 	if !reflect.DeepEqual(view, wanted.seen) {
-		return nil // The producer has been told, and will put a newer value.
+		return outbox.ErrSkipped // The producer has been told, and will put a newer value.
 	}
 	labels, annotations := wanted.Patch(view.Labels, view.Annotations)
 	leftovers := map[ascend.Resource]*string{}
@@ -152,7 +158,7 @@ func (n *node) write(ctx context.Context, wanted wantedNode) error {
 		}
 	}
 	if len(labels)+len(annotations)+len(leftovers) == 0 {
-		return nil
+		return outbox.ErrSkipped
 	}
 	body := map[string]any{"metadata": map[string]any{
 		"resourceVersion": object.Metadata.ResourceVersion, "labels": labels, "annotations": annotations,
