@@ -303,6 +303,7 @@ func TestAwaitDeviceInfo(t *testing.T) {
 		r.must(await())
 		r.expect(nil, nil)
 
+		pass(time.Minute)
 		r.SetRole(apitest.Role{"configmaps": {"get"}})
 		r.fail(2)
 		r.equal("forbidden", apierrors.IsForbidden(await()), true)
