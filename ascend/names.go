@@ -124,6 +124,28 @@ func (n Names) Parse(name DeviceName) (Device, error) {
 	return Device{}, fmt.Errorf("%.64q is not a device name such as %q", name, n.Chip(0))
 }
 
+// Behind returns the device that a kubelet ID of any mode stands for, if the ID
+// says so: a whole chip, a vNPU, a share of a chip or a chip of a mixed node.
+func (n Names) Behind(name DeviceName) (Device, bool) {
+	if device, err := n.Parse(name); err == nil {
+		return device, true
+	}
+	if last := strings.LastIndexByte(string(name), '-'); last > 0 {
+		_, indexed := parseNumber(string(name[last+1:]))
+		if device, err := n.Parse(name[:last]); err == nil && indexed && !device.Virtual() {
+			return device, true
+		}
+	}
+	for _, product := range []Product{Product300V, Product300VPro, Product300IPro} {
+		if names, ok := n.ForProduct(product); ok {
+			if device, err := names.Parse(name); err == nil {
+				return device, true
+			}
+		}
+	}
+	return Device{}, false
+}
+
 // parseNumber accepts a number only as strconv.Itoa writes it.
 func parseNumber(text string) (uint16, bool) {
 	number, err := strconv.ParseUint(text, 10, 16)

@@ -16,8 +16,8 @@ const relistEvery = time.Minute
 
 // Scanner keeps a node's inventory up to date. It is not safe for concurrent use.
 type Scanner struct {
-	owner    *Owner
-	last     Inventory
+	owner *Owner
+	last  Inventory
 	// relistAt is when to list the chips again; at once while some are missing.
 	relistAt time.Time
 }

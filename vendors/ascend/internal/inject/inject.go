@@ -86,6 +86,9 @@ func New(config Config, inv ascend.Inventory) (*Injector, error) {
 	return in, in.Refresh(inv)
 }
 
+// Method is the one in use.
+func (in *Injector) Method() Method { return in.config.Method }
+
 // Refresh looks at the host again, and brings the CDI spec up to date. If a
 // device node is missing, the earlier view stands.
 func (in *Injector) Refresh(inv ascend.Inventory) error {

@@ -1,0 +1,150 @@
+package node
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/dpu"
+	"github.com/berth/berth/ascend/health"
+	"github.com/berth/berth/ascend/mindcluster"
+	"github.com/berth/berth/vendors/ascend/internal/cluster"
+)
+
+// tablesWait is how long the ConfigMap waits for the fault tables to be fetched.
+// An inherited escalation would end at once for want of its rule.
+const tablesWait = 30 * time.Second
+
+type publishFacts struct {
+	memo  cluster.Memo
+	since time.Time
+}
+
+// publish hands the State to the link, and takes in what operators have edited.
+// It needs n.mu.
+func (n *Node) publish(now time.Time) {
+	state := n.state.Load()
+	notices := n.faults.tracker.Notices()
+	if n.link == nil {
+		return
+	}
+	n.link.PublishNode(func(self cluster.Node) mindcluster.NodeMetadata {
+		if n.rankLevels(self.InternalIP) {
+			state = n.advance(now)
+		}
+		node := n.describe(state)
+		if n.stows() {
+			chips, links := mindcluster.RecoverLabels(state.Inventory.Family)
+			n.faults.stowing.Chips.ReadLabel(self.Labels[chips])
+			n.faults.stowing.Links.ReadLabel(self.Labels[links])
+			node.Stowing = new(n.faults.stowing)
+		}
+		return node.Metadata()
+	})
+	if n.faults.revision > 0 || now.Sub(n.published.since) > tablesWait {
+		n.published.memo = n.link.PublishDeviceInfo(func(edits cluster.Edits) mindcluster.DeviceInfo {
+			if n.absorb(edits, now) {
+				state = n.advance(now)
+				n.changed.raise()
+			}
+			return n.deviceInfo(state)
+		})
+	}
+	n.annotatePods(state)
+	for _, notice := range notices {
+		n.link.Emit(mindcluster.FaultEvent(n.config.Cluster.Node, state.Inventory, state.Names, notice))
+	}
+}
+
+func (n *Node) stows() bool { return !n.config.AutoStowing && n.inventory.Family.Traits().Is910 }
+
+// stow notes which chips and links have failed, so as to hold them back once they
+// recover. It needs n.mu.
+func (n *Node) stow(s *State) {
+	if !n.stows() {
+		n.faults.stowing = health.Stowing{}
+		return
+	}
+	for _, chip := range s.Chips {
+		n.faults.stowing.Chips.Observe(chip.Physical, chip.Report.Chip.Unhealthy)
+		n.faults.stowing.Links.Observe(chip.Physical, chip.Report.Network.Unhealthy)
+	}
+}
+
+// absorb reports whether there were any edits.
+func (n *Node) absorb(edits cluster.Edits, now time.Time) bool {
+	for _, id := range edits.Released {
+		n.log.WithField("chip", n.config.Names.Chip(id)).Info("An operator has ended the chip's separation")
+		n.faults.tracker.Release(id, now)
+	}
+	inherited := slices.Clone(edits.Inherited.Separated)
+	for id := range edits.Inherited.Reasons {
+		inherited = append(inherited, id)
+	}
+	slices.Sort(inherited)
+	for _, id := range slices.Compact(inherited) {
+		n.faults.tracker.Inherit(id, edits.Inherited.Reasons[id], slices.Contains(edits.Inherited.Separated, id), now)
+	}
+	return len(edits.Released)+len(inherited) > 0
+}
+
+func (n *Node) describe(s *State) mindcluster.Node {
+	node := mindcluster.Node{
+		Inventory: s.Inventory, Names: s.Names, Devices: map[ascend.DeviceName]ascend.PhysicalID{},
+		LevelLists: s.Ranks.Levels, CardType: string(s.Ranks.Product.Card),
+	}
+	for _, chip := range s.Chips {
+		for _, entry := range n.config.Mode.Entries(s, chip) {
+			node.Devices[entry.Name] = chip.Physical
+		}
+	}
+	return node
+}
+
+func (n *Node) deviceInfo(s *State) mindcluster.DeviceInfo {
+	info := mindcluster.DeviceInfo{
+		Family: s.Inventory.Family, Names: s.Names, SuperPod: s.Inventory.SuperPod(), Switches: s.Switches, DPUs: s.DPUs.Info,
+		Escalations: mindcluster.Escalations{Reasons: map[ascend.PhysicalID][]health.Escalation{}},
+	}
+	// While some pod's chips are unknown, no chip is known to be free.
+	mapped := !slices.ContainsFunc(s.Grants, unmapped)
+	for _, chip := range s.Chips {
+		whole, dpus := s.Names.Chip(chip.Physical), s.DPUs.Chips[chip.Physical]
+		entries := n.config.Mode.Entries(s, chip)
+		if len(entries) == 0 {
+			entries = []Entry{{Name: whole}}
+		}
+		for _, entry := range entries {
+			name := entry.Name
+			if entry.Virtual {
+				name = whole
+			}
+			add := func(list *[]ascend.DeviceName, belongs bool) {
+				if belongs {
+					*list = append(*list, name)
+				}
+			}
+			add(&info.Free, entry.Free && mapped && chip.Refusal == "" && !n.faults.stowing.Chips.Held(chip.Physical))
+			add(&info.Unhealthy, !chip.Healthy)
+			// Volcano works out free chips by itself, and leaves these out without
+			// touching their jobs.
+			add(&info.Recovering, chip.Healthy && chip.Refusal != "")
+			add(&info.NetworkUnhealthy, chip.Report.Network.Unhealthy || n.faults.stowing.Links.Held(chip.Physical))
+			add(&info.DPUUnhealthy, dpus.Health == dpu.Unhealthy)
+			info.Faults = append(info.Faults, mindcluster.FaultsOf(entry.Name, chip.Report)...)
+			if dpus.Health == dpu.SubHealthy {
+				info.Faults = append(info.Faults, mindcluster.DPUSubhealthy(entry.Name, dpus.Since))
+			}
+		}
+	}
+	for _, chip := range slices.SortedFunc(slices.Values(s.Chips), func(a, b Chip) int { return cmp.Compare(a.Logic, b.Logic) }) {
+		if chip.Report.Separated {
+			info.Escalations.Separated = append(info.Escalations.Separated, chip.Physical)
+		}
+		if len(chip.Report.Escalations) > 0 {
+			info.Escalations.Reasons[chip.Physical] = chip.Report.Escalations
+		}
+	}
+	return info
+}

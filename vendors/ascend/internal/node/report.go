@@ -1,0 +1,106 @@
+package node
+
+import (
+	"slices"
+	"time"
+
+	"github.com/berth/berth/ascend/dpu"
+	"github.com/berth/berth/ascend/mindcluster"
+)
+
+// topic groups problems that are found together. It is the reason of their Events.
+type topic string
+
+const (
+	topicLoad     topic = "StateNotLoaded"
+	topicSave     topic = "StateNotSaved"
+	topicHardware topic = "DriverQueryFailed"
+	topicPoll     topic = "HealthNotRead"
+	topicEvents   topic = "NoFaultEvents"
+	topicStuck    topic = "DriverStuck"
+	topicTables   topic = "FaultTableProblem"
+	topicNoTable  topic = "NoFaultTable"
+	topicLinks    topic = "LinkStateUnknown"
+	topicSwitches topic = "SwitchesNotRead"
+	topicSetup    topic = "DriverSetupFailed"
+	topicOwners   topic = "HoldersUnknown"
+	topicVNPUs    topic = "VNPUNotRemoved"
+	topicRanks    topic = "RankTopologyProblem"
+	topicDPUs     topic = "DPUProblem"
+	topicDPUsDown topic = "DPUDown"
+	topicRAS      topic = "RASFileProblem"
+)
+
+// passing reports whether a topic's problems are too common on a sound node, or
+// too quickly over, to deserve an Event.
+func (t topic) passing() bool { return t == topicOwners || t == topicLinks }
+
+// report replaces the problems of a topic, and tells of those that are new. It
+// needs n.mu.
+func (n *Node) report(t topic, problems ...string) {
+	log, before := n.log.WithField("topic", string(t)), n.problems[t]
+	emitted := false
+	for _, problem := range problems {
+		if slices.Contains(before, problem) {
+			continue
+		}
+		log.Warn(problem)
+		// Events are rationed, and those about faults matter more.
+		if n.link != nil && !t.passing() && !emitted {
+			n.link.Emit(mindcluster.NewEvent(string(t), problem, time.Now()))
+			emitted = true
+		}
+	}
+	if len(before) > 0 && len(problems) == 0 {
+		log.Info("The problem is over")
+	}
+	n.problems[t] = problems
+}
+
+// complain is report for a caller that does not hold n.mu.
+func (n *Node) complain(t topic, errs ...error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.report(t, texts(errs...)...)
+}
+
+func texts(errs ...error) []string {
+	var texts []string
+	for _, err := range errs {
+		if err != nil {
+			texts = append(texts, err.Error())
+		}
+	}
+	return texts
+}
+
+// logChanges tells of each chip whose standing has changed.
+func (n *Node) logChanges(previous, next *State) {
+	var down []string
+	for _, chip := range next.Chips {
+		name := next.Names.Chip(chip.Physical)
+		if next.DPUs.Chips[chip.Physical].Health == dpu.Unhealthy {
+			down = append(down, "all network interfaces of "+string(name)+" are down")
+		}
+		before := Chip{Healthy: true}
+		if previous != nil {
+			before, _ = previous.Chip(chip.Physical)
+		}
+		if before.Healthy == chip.Healthy && before.Refusal == chip.Refusal {
+			continue
+		}
+		log := n.log.WithField("chip", name)
+		if len(chip.Holders) > 0 {
+			log = log.WithField("holders", chip.Holders)
+		}
+		switch {
+		case !chip.Healthy:
+			log.Warnf("Unhealthy: %s", chip.Refusal)
+		case chip.Refusal != "":
+			log.Warnf("Left to its present job, and refused to new ones: %s", chip.Refusal)
+		default:
+			log.Info("Healthy")
+		}
+	}
+	n.report(topicDPUsDown, down...)
+}

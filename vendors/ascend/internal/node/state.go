@@ -1,0 +1,158 @@
+package node
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/a5"
+	"github.com/berth/berth/ascend/dpu"
+	"github.com/berth/berth/ascend/health"
+	"github.com/berth/berth/vendors/ascend/internal/cluster"
+	"github.com/berth/berth/vendors/ascend/internal/ledger"
+	"github.com/berth/berth/vendors/ascend/internal/volcano"
+)
+
+// State is the node at one moment. It is never modified.
+type State struct {
+	Inventory ascend.Inventory
+	Names     ascend.Names
+	// Chips are those of Inventory, in its order.
+	Chips  []Chip
+	Wiring Wiring
+
+	Grants []ledger.Grant
+	// OwnersKnown says that the kubelet has just told who holds what, and that
+	// the device behind every held ID is known.
+	OwnersKnown bool
+	// Pods are the node's pods as last seen.
+	Pods        []cluster.Pod
+	PodsCurrent bool
+	// Durable says that the state file works.
+	Durable bool
+
+	// Switches is nil if they cannot be monitored.
+	Switches *health.SwitchReport
+	Ranks    a5.State
+	DPUs     dpu.State
+
+	// ranked says that Ranks has been worked out.
+	ranked     bool
+	superseded chan struct{}
+}
+
+// Chip is a chip with all that is known of it.
+type Chip struct {
+	ascend.Chip
+	Report health.Report
+	// Holders are the pods that have the chip or a part of it, or have booked one.
+	Holders []ledger.Owner
+
+	// Healthy is what the kubelet and the scheduler are told. Since Unhealthy can
+	// cost a running job its life, a chip stays Healthy for as long as its job
+	// can go on, even if it has a Refusal.
+	Healthy bool
+	// Refusal says why the chip is not given to new pods, if it is not.
+	Refusal string
+}
+
+// Chip finds a chip.
+func (s *State) Chip(id ascend.PhysicalID) (Chip, bool) {
+	if i := slices.IndexFunc(s.Chips, func(c Chip) bool { return c.Physical == id }); i >= 0 {
+		return s.Chips[i], true
+	}
+	return Chip{}, false
+}
+
+// MayReclaim reports whether "nobody holds it" can be believed, so that a thing
+// without a holder may be destroyed.
+func (s *State) MayReclaim() bool { return s.OwnersKnown && s.Durable }
+
+func unmapped(g ledger.Grant) bool { return g.Device == nil }
+
+func (n *Node) derive(previous *State) *State {
+	s := &State{
+		Inventory: n.inventory, Names: n.config.Names, Wiring: n.wiring, Grants: n.owners.ledger.Grants(),
+		Durable: !n.unsaved, Ranks: n.fabric.levels, ranked: n.fabric.ranked, DPUs: n.fabric.dpus, superseded: make(chan struct{}),
+	}
+	s.Pods, s.PodsCurrent = n.pods()
+	s.OwnersKnown = n.owners.confirmed && !slices.ContainsFunc(s.Grants, unmapped)
+	if n.faults.switches != nil {
+		report := n.faults.switches.Report(n.tables())
+		s.Switches = &report
+	}
+
+	holders := n.holders(s)
+	for _, hardware := range s.Inventory.Chips {
+		chip := Chip{Chip: hardware, Report: n.faults.tracker.Report(hardware.Physical), Holders: holders[hardware.Physical]}
+		if chip.SplitUnknown {
+			chip.VNPUs = heldVNPUs(s.Grants, chip.Physical)
+		}
+		// A chip that was already refused as Unhealthy cannot have gained a holder.
+		wasOut := false
+		if previous != nil {
+			before, known := previous.Chip(chip.Physical)
+			wasOut = known && !before.Healthy && len(before.Holders) == 0
+		}
+		inUse := len(chip.Holders) > 0 || n.config.Volcano && !s.OwnersKnown && !wasOut
+		n.judge(&chip, s.DPUs.Chips[chip.Physical], inUse)
+		s.Chips = append(s.Chips, chip)
+	}
+	return s
+}
+
+// holders joins the ledger with the annotations of live pods.
+func (n *Node) holders(s *State) map[ascend.PhysicalID][]ledger.Owner {
+	holders := map[ascend.PhysicalID][]ledger.Owner{}
+	add := func(chip ascend.PhysicalID, owner ledger.Owner) {
+		if !slices.ContainsFunc(holders[chip], func(o ledger.Owner) bool { return o == owner || o.Is(owner) }) {
+			holders[chip] = append(holders[chip], owner)
+		}
+	}
+	for _, pod := range s.Pods {
+		if !pod.Terminal() && n.asks(pod) {
+			for _, device := range volcano.Named(s.Inventory, s.Names, pod) {
+				add(device.Chip, ledger.OwnerOf(pod))
+			}
+		}
+	}
+	for _, grant := range s.Grants {
+		if grant.Device != nil {
+			add(grant.Device.Chip, grant.Owner)
+		}
+	}
+	return holders
+}
+
+// heldVNPUs stands in for the vNPUs of a chip that cannot be asked for them.
+func heldVNPUs(grants []ledger.Grant, chip ascend.PhysicalID) []ascend.VNPU {
+	var vnpus []ascend.VNPU
+	for _, grant := range grants {
+		if d := grant.Device; d != nil && d.Chip == chip && d.Virtual() {
+			if vnpu := (ascend.VNPU{ID: d.VNPU, Template: d.Template, Cores: d.Template.Cores()}); !slices.Contains(vnpus, vnpu) {
+				vnpus = append(vnpus, vnpu)
+			}
+		}
+	}
+	return vnpus
+}
+
+// judge sets Healthy and Refusal.
+func (n *Node) judge(chip *Chip, dpus dpu.Chip, inUse bool) {
+	usable, fatal := chip.Report.Verdict(health.Use{InUse: true})
+	_, whenIdle := chip.Report.Verdict(health.Use{})
+	doubt := ""
+	switch {
+	case chip.Unlisted:
+		doubt = "the driver no longer lists it"
+	case !n.faults.polled[chip.Physical]:
+		doubt = "its health could not be read yet"
+	case chip.SplitUnknown:
+		doubt = "the driver has not told whether it is split into vNPUs"
+	case n.config.DPUWithdraw && dpus.Health == dpu.Unhealthy:
+		doubt = fmt.Sprintf("its network interfaces %v are down", dpus.Down)
+	}
+	chip.Refusal = cmp.Or(fatal, whenIdle, doubt)
+	chip.Healthy = usable && (chip.Refusal == "" || inUse)
+}

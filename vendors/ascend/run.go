@@ -1,0 +1,161 @@
+package ascend
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/health"
+	"github.com/berth/berth/framework"
+	"github.com/berth/berth/vendors/ascend/internal/cluster"
+	"github.com/berth/berth/vendors/ascend/internal/inject"
+	"github.com/berth/berth/vendors/ascend/internal/node"
+	"github.com/berth/berth/vendors/ascend/internal/statefile"
+)
+
+const (
+	// callTimeout leaves an Allocate time to find its pod, wait for an old vNPU
+	// to go and create a new one.
+	callTimeout = 20 * time.Second
+	// startRetry is the longest pause between tries of a driver that is not ready.
+	startRetry = 10 * time.Second
+)
+
+// Run serves the driver's chips until ctx ends, and then returns nil. It first
+// waits for any other Ascend plugin to leave the node. It does not close the driver.
+func Run(ctx context.Context, driver ascend.Driver, opts Options) error {
+	err := run(ctx, driver, opts.withDefaults())
+	if ctx.Err() != nil {
+		return nil
+	}
+	return err
+}
+
+func (o Options) withDefaults() Options {
+	o.PluginDir = cmp.Or(o.PluginDir, framework.DefaultPluginDir)
+	o.StateDir = cmp.Or(o.StateDir, filepath.Join(o.PluginDir, "berth-ascend"))
+	o.ConfigDir = cmp.Or(o.ConfigDir, health.TableDir)
+	o.CDIDir = cmp.Or(o.CDIDir, "/var/run/cdi")
+	o.HostRoot = cmp.Or(o.HostRoot, "/")
+	o.Inject = cmp.Or(o.Inject, InjectAuto)
+	o.Period = cmp.Or(o.Period, 5*time.Second)
+	o.StartTimeout = cmp.Or(o.StartTimeout, time.Minute)
+	if o.Log == nil {
+		o.Log = logrus.New()
+	}
+	return o
+}
+
+func run(ctx context.Context, driver ascend.Driver, opts Options) error {
+	serving := framework.Config{PluginDir: opts.PluginDir, Log: opts.Log, CallTimeout: callTimeout, Reregister: opts.Reregister}
+	file := statefile.New[node.Saved](opts.StateDir)
+	defer file.Close()
+	if err := file.Lock(ctx, func() { opts.Log.Info("Waiting for another instance of this plugin to exit") }); err != nil && ctx.Err() == nil {
+		opts.Log.WithError(err).Warn("Going on without the lock of the state folder")
+	}
+	if err := framework.AwaitTurn(ctx, serving, "Ascend[39]10*", "npu", "npu-core", "davinci-mini"); err != nil {
+		return err
+	}
+
+	owner := ascend.NewOwner(driver)
+	defer owner.Close()
+	scanner := ascend.NewScanner(owner)
+	inventory, err := discover(ctx, scanner, opts)
+	if err != nil {
+		return err
+	}
+	names := nameDevices(inventory.Family, opts)
+	mode, err := chooseMode(inventory, names, opts)
+	if err != nil {
+		return err
+	}
+	injector, err := newInjector(inventory, opts)
+	if err != nil {
+		return err
+	}
+	n, err := node.New(node.Config{
+		Owner: owner, Scanner: scanner, Inventory: inventory, Names: names, Mode: mode, File: file,
+		Cluster:   cluster.Config{Kubeconfig: opts.Kubeconfig, Node: opts.NodeName, Pod: opts.PodName, SlowNode: opts.SlowNode},
+		PluginDir: opts.PluginDir, PodResourcesSocket: opts.PodResourcesSocket,
+		HostRoot: opts.HostRoot, TableDir: opts.ConfigDir, RASDir: opts.RASDir,
+		Period: opts.Period, Volcano: opts.Volcano, DynamicVNPU: opts.DynamicVNPU,
+		AutoStowing: !opts.HoldRecovered, LinkDownTimeout: opts.LinkDownTimeout, NUMAHints: opts.NUMAHints,
+		EIDLayout: opts.EIDLayout, DPUWithdraw: opts.DPUWithdraw, SingleDie: opts.SingleDie, Log: opts.Log,
+	})
+	if err != nil {
+		return err
+	}
+
+	// The node outlives the servers, so that their last allocation is saved.
+	nodeCtx, stopNode := context.WithCancel(context.WithoutCancel(ctx))
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	defer stopNode()
+	p := &plugin{node: n, injector: injector, log: opts.Log}
+	tasks.Go(func() { n.Run(nodeCtx) })
+	tasks.Go(func() { p.followHost(nodeCtx, opts.Period) })
+	return framework.Run(ctx, mode.strategy(p), serving)
+}
+
+// discover waits for the driver to list a chip. Chips that are still missing
+// then are picked up later, so that one slow card keeps no other from its pods.
+func discover(ctx context.Context, scanner *ascend.Scanner, opts Options) (ascend.Inventory, error) {
+	deadline := time.Now().Add(opts.StartTimeout)
+	for pause := 100 * time.Millisecond; ; pause = min(2*pause, startRetry) {
+		inventory, err := scanner.Scan(ctx, time.Now())
+		if err == nil {
+			opts.Log.WithFields(logrus.Fields{"family": inventory.Family, "chips": len(inventory.Chips), "driver": inventory.DriverVersion}).
+				Info("Found Ascend chips")
+			return inventory, nil
+		}
+		if !time.Now().Before(deadline) {
+			return inventory, fmt.Errorf("after %v: %w", opts.StartTimeout, err)
+		}
+		opts.Log.WithError(err).Warn("Waiting for the driver")
+		select {
+		case <-ctx.Done():
+			return inventory, ctx.Err()
+		case <-time.After(min(pause, time.Until(deadline))):
+		}
+	}
+}
+
+func nameDevices(family ascend.Family, opts Options) ascend.Names {
+	names := ascend.NamesOf(family)
+	if opts.FusionDirector {
+		names = names.ForFusionDirector()
+	}
+	path := filepath.Join(opts.ConfigDir, "deviceNameCustomization.json")
+	file, err := os.Open(path)
+	if err == nil {
+		defer file.Close()
+		names, err = names.Customised(file)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		opts.Log.WithError(err).Errorf("Using the standard names, since %s cannot be used", path)
+	}
+	return names
+}
+
+func newInjector(inventory ascend.Inventory, opts Options) (*inject.Injector, error) {
+	method, why := opts.Inject, "it was asked for"
+	if method == InjectAuto {
+		method, why = inject.Choose(inventory, opts.AscendRuntime, opts.MixedInsert)
+	}
+	opts.Log.Infof("Containers get their chips by %q, because %s", method, why)
+	if opts.MountDriver && method == InjectEnv {
+		opts.Log.Warn("--mount-driver has no effect: the Ascend Docker Runtime mounts the driver")
+	}
+	return inject.New(inject.Config{
+		Method: method, HostRoot: opts.HostRoot, CDIDir: opts.CDIDir, MountDriver: opts.MountDriver, FusionDirector: opts.FusionDirector,
+	}, inventory)
+}
