@@ -21,6 +21,10 @@ func (s *settings) finish(c *cli.Context) error {
 	o := &s.options
 	o.DynamicVNPU, o.HoldRecovered, o.PackShares = !s.preset, !s.autoStowing, s.sharePolicy == "pack"
 	o.Period, o.StartTimeout = seconds(s.period), seconds(s.startTimeout)
+	o.HotReset, o.RescanDelay = s.hotReset >= 0, seconds(s.scanDelay)
+	if s.hotReset > 0 {
+		o.ResetDelay = time.Minute
+	}
 	if c.IsSet("linkdownTimeout") {
 		o.LinkDownTimeout = seconds(s.linkDownTimeout)
 	}
@@ -80,7 +84,6 @@ func (s *settings) check(c *cli.Context) {
 		{unclean(s.logFile), `-logFile must contain neither ".." nor "./"`},
 		{unclean(s.edgeLogFile), `-edgeLogFile must contain neither ".." nor "./"`},
 		{(s.certFile == "") != (s.keyFile == ""), "--tls-cert-file and --tls-private-key-file must be given together"},
-		{s.hotReset != -1, "-hotReset: this release cannot reset chips, so it must be -1"},
 		{s.healthz, "--enable-healthz: this release has no health endpoint"},
 	} {
 		if rule.broken {
@@ -111,6 +114,10 @@ func (s *settings) note(c *cli.Context) {
 				s.notes = append(s.notes, "-"+flag+" is not needed and has no effect: "+rule.why)
 			}
 		}
+	}
+	if s.hotReset == 1 {
+		s.notes = append(s.notes, "-hotReset=1 works as 2: no chip is reset under a running job, and reset-config ConfigMaps are not written, "+
+			"so a job on a faulty chip is rescheduled instead of resuming in place")
 	}
 	if s.simulate != "" {
 		s.notes = append(s.notes, "The chips are SIMULATED, from the profile "+s.simulate)

@@ -82,7 +82,7 @@ func (s *settings) flags() []cli.Flag {
 		s.number(faults, "deviceResetTimeout", &s.startTimeout, 10, 600, "`SECONDS` to wait at start for the driver to list a chip"),
 		s.number(faults, "linkdownTimeout", &s.linkDownTimeout, 1, 30, "`SECONDS` that a link may be down; if given, it replaces the fault table's value"),
 		boolean(faults, "autoStowing", &s.autoStowing, "if false, a chip that has recovered waits for an operator"),
-		s.number(faults, "hotReset", &s.hotReset, -1, 2, "reset idle faulty chips, unless -1"),
+		s.number(faults, "hotReset", &s.hotReset, -1, 2, "reset idle faulty chips: -1 never, 0 at once, 1 or 2 after a minute"),
 		s.number(faults, "thirdPartyScanDelay", &s.scanDelay, 0, math.MaxInt32, "`SECONDS` before looking again at a chip whose reset was left to others"),
 		boolean(faults, "dpu-withdraw", &o.DPUWithdraw, "withhold an idle A5 chip whose network interfaces are all down"),
 

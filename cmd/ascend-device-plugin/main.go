@@ -65,7 +65,7 @@ func newApp(reregister <-chan struct{}) *cli.App {
 		HideVersion:     true,
 		OnUsageError:    onUsageError,
 		ExitErrHandler:  func(*cli.Context, error) {},
-		Commands: []*cli.Command{{
+		Commands: append(diagnosisCommands(s), []*cli.Command{{
 			Name:         "demo",
 			Usage:        "run the plugin on a simulated node against a kubelet stand-in",
 			OnUsageError: onUsageError,
@@ -75,7 +75,7 @@ func newApp(reregister <-chan struct{}) *cli.App {
 				}
 				return plugin.Demo(c.Context, c.App.Writer)
 			},
-		}},
+		}}...),
 		Action: func(c *cli.Context) error {
 			if s.version {
 				printVersion(c.App.Writer)

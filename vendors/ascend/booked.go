@@ -43,8 +43,7 @@ func (b *booked) Watch(ctx context.Context, publish func([]framework.Resource)) 
 	if pool, ok := b.mode.pool.(tidier); ok {
 		tasks.Go(func() { b.keepTidy(ctx, pool) })
 	}
-	b.node.Watch(ctx, func(s *node.State) { publish(b.resources(s)) })
-	return nil
+	return b.offer(ctx, publish, b.resources)
 }
 
 func (b *booked) keepTidy(ctx context.Context, pool tidier) {

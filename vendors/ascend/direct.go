@@ -22,8 +22,7 @@ type direct struct {
 }
 
 func (d *direct) Watch(ctx context.Context, publish func([]framework.Resource)) error {
-	d.node.Watch(ctx, func(s *node.State) { publish(d.resources(s)) })
-	return nil
+	return d.offer(ctx, publish, d.resources)
 }
 
 func (d *direct) resources(s *node.State) []framework.Resource {

@@ -53,6 +53,9 @@ type Options struct {
 	StartTimeout    time.Duration
 	LinkDownTimeout time.Duration
 	HoldRecovered   bool
+	HotReset        bool
+	ResetDelay      time.Duration
+	RescanDelay     time.Duration
 	DPUWithdraw     bool
 	EIDLayout       a5.Layout
 
@@ -72,4 +75,7 @@ type Options struct {
 	Log logrus.FieldLogger
 	// Reregister makes every resource register afresh when it yields a value.
 	Reregister <-chan struct{}
+
+	// beat replaces the second in which a reset's pauses are counted.
+	beat time.Duration
 }

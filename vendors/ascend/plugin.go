@@ -20,6 +20,19 @@ type plugin struct {
 	log      logrus.FieldLogger
 }
 
+// offer publishes the resources of each State, until ctx ends.
+func (p *plugin) offer(ctx context.Context, publish func([]framework.Resource), resources func(*node.State) []framework.Resource) error {
+	p.node.Watch(ctx, func(s *node.State) {
+		offered := resources(s)
+		publish(offered)
+		p.node.Offered(s, offered)
+	})
+	return nil
+}
+
+// Sent implements [framework.SendObserver].
+func (p *plugin) Sent(r framework.Resource) { p.node.Sent(r) }
+
 // answer gives a container the devices.
 func (p *plugin) answer(devices []ascend.Device) (framework.Allocation, error) {
 	allocation, err := p.injector.Allocation(p.node.State().Inventory, devices)

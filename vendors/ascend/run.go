@@ -68,29 +68,16 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 
 	owner := ascend.NewOwner(driver)
 	defer owner.Close()
-	scanner := ascend.NewScanner(owner)
-	inventory, err := discover(ctx, scanner, opts)
+	config, mode, err := survey(ctx, owner, opts)
 	if err != nil {
 		return err
 	}
-	names := nameDevices(inventory.Family, opts)
-	mode, err := chooseMode(inventory, names, opts)
+	injector, err := newInjector(config.Inventory, opts)
 	if err != nil {
 		return err
 	}
-	injector, err := newInjector(inventory, opts)
-	if err != nil {
-		return err
-	}
-	n, err := node.New(node.Config{
-		Owner: owner, Scanner: scanner, Inventory: inventory, Names: names, Mode: mode, File: file,
-		Cluster:   cluster.Config{Kubeconfig: opts.Kubeconfig, Node: opts.NodeName, Pod: opts.PodName, SlowNode: opts.SlowNode},
-		PluginDir: opts.PluginDir, PodResourcesSocket: opts.PodResourcesSocket,
-		HostRoot: opts.HostRoot, TableDir: opts.ConfigDir, RASDir: opts.RASDir,
-		Period: opts.Period, Volcano: opts.Volcano, DynamicVNPU: opts.DynamicVNPU,
-		AutoStowing: !opts.HoldRecovered, LinkDownTimeout: opts.LinkDownTimeout, NUMAHints: opts.NUMAHints,
-		EIDLayout: opts.EIDLayout, DPUWithdraw: opts.DPUWithdraw, SingleDie: opts.SingleDie, Log: opts.Log,
-	})
+	config.File = file
+	n, err := node.New(config)
 	if err != nil {
 		return err
 	}
@@ -104,6 +91,27 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 	tasks.Go(func() { n.Run(nodeCtx) })
 	tasks.Go(func() { p.followHost(nodeCtx, opts.Period) })
 	return framework.Run(ctx, mode.strategy(p), serving)
+}
+
+// survey finds the chips, and describes the node that the options make of them.
+func survey(ctx context.Context, owner *ascend.Owner, opts Options) (node.Config, mode, error) {
+	scanner := ascend.NewScanner(owner)
+	inventory, err := discover(ctx, scanner, opts)
+	if err != nil {
+		return node.Config{}, mode{}, err
+	}
+	names := nameDevices(inventory.Family, opts)
+	mode, err := chooseMode(inventory, names, opts)
+	return node.Config{
+		Owner: owner, Scanner: scanner, Inventory: inventory, Names: names, Mode: mode,
+		Cluster:   cluster.Config{Kubeconfig: opts.Kubeconfig, Node: opts.NodeName, Pod: opts.PodName, SlowNode: opts.SlowNode},
+		PluginDir: opts.PluginDir, PodResourcesSocket: opts.PodResourcesSocket,
+		HostRoot: opts.HostRoot, TableDir: opts.ConfigDir, RASDir: opts.RASDir,
+		Period: opts.Period, Volcano: opts.Volcano, DynamicVNPU: opts.DynamicVNPU,
+		AutoStowing: !opts.HoldRecovered, LinkDownTimeout: opts.LinkDownTimeout, NUMAHints: opts.NUMAHints,
+		EIDLayout: opts.EIDLayout, DPUWithdraw: opts.DPUWithdraw, SingleDie: opts.SingleDie, Log: opts.Log,
+		Reset: node.ResetConfig{Enabled: opts.HotReset, Delay: opts.ResetDelay, RescanDelay: opts.RescanDelay, Beat: cmp.Or(opts.beat, time.Second)},
+	}, mode, err
 }
 
 // discover waits for the driver to list a chip. Chips that are still missing

@@ -24,15 +24,15 @@ type faultFacts struct {
 	revision int
 	tracker  *health.Tracker
 	stowing  health.Stowing
-	// polled are the chips whose health this process has read.
-	polled map[ascend.PhysicalID]bool
+	// polled is when this process last read each chip's health.
+	polled map[ascend.PhysicalID]time.Time
 	// switches is nil until the switch chips have answered.
 	switches                     *health.Switches
 	subscribed, switchSubscribed bool
 }
 
 func newFaultFacts(tableDir string, saved Saved) faultFacts {
-	return faultFacts{sources: health.NewSources(tableDir, saved.Tables), stowing: saved.Stowing, polled: map[ascend.PhysicalID]bool{}}
+	return faultFacts{sources: health.NewSources(tableDir, saved.Tables), stowing: saved.Stowing, polled: map[ascend.PhysicalID]time.Time{}}
 }
 
 // readFaultConfig takes in a new version of the ConfigMap of fault tables.
@@ -56,11 +56,15 @@ func (n *Node) readFaultConfig(now time.Time) {
 
 func (n *Node) configure(now time.Time) {
 	n.faults.tracker.Configure(n.tables(), now)
-	log := n.log
+	n.log.WithField("origins", n.origins()).Info("The fault tables have changed")
+}
+
+func (n *Node) origins() map[health.Document]health.Origin {
+	origins := map[health.Document]health.Origin{}
 	for _, document := range []health.Document{health.FaultCodes, health.Customization, health.SwitchCodes} {
-		log = log.WithField(string(document), n.faults.sources.Origin(document))
+		origins[document] = n.faults.sources.Origin(document)
 	}
-	log.Info("The fault tables have changed")
+	return origins
 }
 
 // subscribe asks for events, until that has worked or proved impossible.
@@ -136,9 +140,9 @@ func (n *Node) poll(ctx context.Context, wanted func(ascend.PhysicalID) bool) []
 		before := n.faults.tracker.Report(chip.Physical)
 		n.faults.tracker.Poll(chip.Physical, r, time.Now())
 		// A critical fault whose code cannot be read must not pass for health.
-		first := !n.faults.polled[chip.Physical] && (r.CodesErr == nil || lost || r.HealthErr == nil && r.Health < ascend.SeverityMajor)
-		if first {
-			n.faults.polled[chip.Physical] = true
+		first := n.faults.polled[chip.Physical].IsZero()
+		if r.CodesErr == nil || lost || r.HealthErr == nil && r.Health < ascend.SeverityMajor {
+			n.faults.polled[chip.Physical] = r.Started
 		}
 		if first || len(r.Codes) > 0 || lost || before.Chip.Level != ascend.NormalNPU || before.Network.Level != ascend.NormalNPU {
 			n.changed.raise()
@@ -197,7 +201,7 @@ func (n *Node) followLinks(ctx context.Context) {
 			doubted := down[chip.Physical] || n.faults.tracker.LinkUnconfirmed(chip.Physical)
 			n.mu.Unlock()
 			age := time.Since(asked[chip.Physical])
-			if !chip.Report.Lost && !chip.Unlisted && (age >= linkPeriod || doubted && age >= doubtedLinkPeriod) {
+			if !chip.Report.Lost && !chip.Unlisted && !chip.Withdrawn && (age >= linkPeriod || doubted && age >= doubtedLinkPeriod) {
 				started := time.Now()
 				state, err := tool.Link(ctx, chip.Physical)
 				asked[chip.Physical], failures[chip.Physical], down[chip.Physical] = started, err, state == health.LinkDown

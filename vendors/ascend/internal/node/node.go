@@ -82,6 +82,10 @@ type Config struct {
 	DPUWithdraw     bool
 	// SingleDie is the policy to set on an A3.
 	SingleDie bool
+	Reset     ResetConfig
+
+	// Preview makes a Node that is never Run, and writes nothing.
+	Preview bool
 
 	Log logrus.FieldLogger
 }
@@ -104,6 +108,7 @@ type Node struct {
 	hardware turn
 	// evidence is held from gathering it until the ledger has it.
 	evidence turn
+	delivery delivery
 
 	mu sync.Mutex
 	facts
@@ -117,8 +122,10 @@ type facts struct {
 	owners    ownerFacts
 	vnpus     vnpuRecords
 	fabric    fabricFacts
+	resets    resetFacts
+	cordons   cordons
 	published publishFacts
-	problems  map[topic][]string
+	problems  map[Topic][]string
 	bootID    string
 	// unsaved is set while the state file cannot be written.
 	unsaved bool
@@ -131,7 +138,8 @@ func New(config Config) (*Node, error) {
 		config: config, log: config.Log, kubelet: podresources.New(config.PodResourcesSocket),
 		ready: make(chan struct{}), flushes: make(chan chan<- error), hardware: make(turn, 1), evidence: make(turn, 1),
 		changed: newSignal(), ownersDue: newSignal(), confirmDue: newSignal(), pollDue: newSignal(), collectDue: newSignal(), saveDue: newSignal(),
-		facts: facts{inventory: config.Inventory, problems: map[topic][]string{}, bootID: bootID()},
+		delivery: delivery{sent: map[framework.ResourceName]framework.Resource{}, changed: newSignal()},
+		facts:    facts{inventory: config.Inventory, problems: map[Topic][]string{}, bootID: bootID()},
 	}
 	saved, loadErr := config.File.Load()
 	n.restore(saved)
@@ -188,7 +196,7 @@ func (n *Node) Run(ctx context.Context) {
 	n.Step()
 	close(n.ready)
 
-	for _, task := range []func(context.Context){n.probe, n.followOwners, n.followLinks, n.copyTopology, n.collectVNPUs, n.keepSaved} {
+	for _, task := range []func(context.Context){n.probe, n.followOwners, n.followLinks, n.copyTopology, n.collectVNPUs, n.resetChips, n.keepSaved} {
 		start(task)
 	}
 	for next := (time.Time{}); wait(ctx, n.changed, next); {
@@ -222,12 +230,12 @@ func (n *Node) Step() *State {
 // advance replaces the State, which sets the watchers going. It needs n.mu.
 func (n *Node) advance(now time.Time) *State {
 	previous := n.state.Load()
-	next := n.derive(previous)
+	next := n.derive(previous, now)
 	n.state.Store(next)
 	if previous != nil {
 		close(previous.superseded)
 	}
-	n.stow(next)
+	n.forgetCured(next)
 	n.timeVNPUs(next, now)
 	n.logChanges(previous, next)
 	return next
@@ -282,7 +290,6 @@ func (n *Node) restore(saved Saved) {
 	n.vnpus = saved.VNPUs
 	n.fabric.ranks = a5.New(a5.Config{Root: n.config.HostRoot, Layout: n.config.EIDLayout})
 	n.published = publishFacts{memo: saved.Published, since: time.Now()}
-	if saved.BootID != "" && saved.BootID != n.bootID {
-		n.log.Info("The node has been rebooted since the state was saved")
-	}
+	n.cordons = saved.Cordons
+	n.restoreResets(saved)
 }

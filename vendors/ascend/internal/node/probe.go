@@ -62,7 +62,8 @@ func (n *Node) probe(ctx context.Context) {
 		// Polling first shows a lost card as lost before a scan can drop it.
 		n.subscribeAll(ctx, traits)
 		n.driverTrouble(ctx, topicPoll, n.poll(ctx, everyChip)...)
-		if n.hardware.take(ctx) == nil {
+		// Chips that are down for a reset would be missing from a new list.
+		if n.State().Resets.Running == nil && n.hardware.take(ctx) == nil {
 			n.scan(ctx)
 			n.hardware.release()
 		}
@@ -116,7 +117,7 @@ func (n *Node) scan(ctx context.Context) {
 
 // driverTrouble reports the failures of driver calls. While the driver is stuck
 // all calls fail, and that is one problem.
-func (n *Node) driverTrouble(ctx context.Context, t topic, errs ...error) {
+func (n *Node) driverTrouble(ctx context.Context, t Topic, errs ...error) {
 	if ctx.Err() != nil {
 		return
 	}
@@ -126,7 +127,10 @@ func (n *Node) driverTrouble(ctx context.Context, t topic, errs ...error) {
 		return
 	}
 	n.complain(topicStuck)
-	n.complain(t, errs...)
+	// A reset holds the driver for long, and its chips answer with errors.
+	if s := n.State(); s == nil || s.Resets.Running == nil {
+		n.complain(t, errs...)
+	}
 }
 
 func asErrors(texts []string) []error {

@@ -9,6 +9,7 @@ import (
 	"github.com/berth/berth/ascend/dpu"
 	"github.com/berth/berth/ascend/health"
 	"github.com/berth/berth/ascend/mindcluster"
+	"github.com/berth/berth/ascend/reset"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
 )
 
@@ -36,11 +37,17 @@ func (n *Node) publish(now time.Time) {
 		node := n.describe(state)
 		if n.stows() {
 			chips, links := mindcluster.RecoverLabels(state.Inventory.Family)
-			n.faults.stowing.Chips.ReadLabel(self.Labels[chips])
-			n.faults.stowing.Links.ReadLabel(self.Labels[links])
+			chipsChanged := n.faults.stowing.Chips.ReadLabel(self.Labels[chips])
+			if n.faults.stowing.Links.ReadLabel(self.Labels[links]) || chipsChanged {
+				state = n.advance(now)
+			}
 			node.Stowing = new(n.faults.stowing)
 		}
-		return node.Metadata()
+		metadata := node.Metadata()
+		if text := n.resetInfo(state, self); text != "" {
+			metadata.Annotations[reset.InfoAnnotation] = text
+		}
+		return metadata
 	})
 	if n.faults.revision > 0 || now.Sub(n.published.since) > tablesWait {
 		n.published.memo = n.link.PublishDeviceInfo(func(edits cluster.Edits) mindcluster.DeviceInfo {
@@ -59,24 +66,24 @@ func (n *Node) publish(now time.Time) {
 
 func (n *Node) stows() bool { return !n.config.AutoStowing && n.inventory.Family.Traits().Is910 }
 
-// stow notes which chips and links have failed, so as to hold them back once they
-// recover. It needs n.mu.
-func (n *Node) stow(s *State) {
+// stow notes whether a chip and its link have failed, and reports whether they
+// are held back for having done so. It needs n.mu.
+func (n *Node) stow(id ascend.PhysicalID, report health.Report) (chip, link bool) {
+	stowing := &n.faults.stowing
 	if !n.stows() {
-		n.faults.stowing = health.Stowing{}
-		return
+		*stowing = health.Stowing{}
+		return false, false
 	}
-	for _, chip := range s.Chips {
-		n.faults.stowing.Chips.Observe(chip.Physical, chip.Report.Chip.Unhealthy)
-		n.faults.stowing.Links.Observe(chip.Physical, chip.Report.Network.Unhealthy)
-	}
+	stowing.Chips.Observe(id, report.Chip.Unhealthy)
+	stowing.Links.Observe(id, report.Network.Unhealthy)
+	return stowing.Chips.Held(id), stowing.Links.Held(id)
 }
 
 // absorb reports whether there were any edits.
 func (n *Node) absorb(edits cluster.Edits, now time.Time) bool {
 	for _, id := range edits.Released {
 		n.log.WithField("chip", n.config.Names.Chip(id)).Info("An operator has ended the chip's separation")
-		n.faults.tracker.Release(id, now)
+		n.release(id, now)
 	}
 	inherited := slices.Clone(edits.Inherited.Separated)
 	for id := range edits.Inherited.Reasons {
@@ -84,6 +91,9 @@ func (n *Node) absorb(edits cluster.Edits, now time.Time) bool {
 	}
 	slices.Sort(inherited)
 	for _, id := range slices.Compact(inherited) {
+		if _, own := n.cordons[id]; own {
+			continue // That is how we publish a cordon.
+		}
 		n.faults.tracker.Inherit(id, edits.Inherited.Reasons[id], slices.Contains(edits.Inherited.Separated, id), now)
 	}
 	return len(edits.Released)+len(inherited) > 0
@@ -111,6 +121,10 @@ func (n *Node) deviceInfo(s *State) mindcluster.DeviceInfo {
 	mapped := !slices.ContainsFunc(s.Grants, unmapped)
 	for _, chip := range s.Chips {
 		whole, dpus := s.Names.Chip(chip.Physical), s.DPUs.Chips[chip.Physical]
+		report := chip.Report
+		if chip.Withdrawn && !chip.Healthy {
+			report.Chip.Unhealthy, report.Network.Unhealthy = true, s.Inventory.Family.Traits().Is910
+		}
 		entries := n.config.Mode.Entries(s, chip)
 		if len(entries) == 0 {
 			entries = []Entry{{Name: whole}}
@@ -125,14 +139,14 @@ func (n *Node) deviceInfo(s *State) mindcluster.DeviceInfo {
 					*list = append(*list, name)
 				}
 			}
-			add(&info.Free, entry.Free && mapped && chip.Refusal == "" && !n.faults.stowing.Chips.Held(chip.Physical))
+			add(&info.Free, entry.Free && mapped && chip.Refusal == "" && !chip.Stowed)
 			add(&info.Unhealthy, !chip.Healthy)
 			// Volcano works out free chips by itself, and leaves these out without
 			// touching their jobs.
-			add(&info.Recovering, chip.Healthy && chip.Refusal != "")
-			add(&info.NetworkUnhealthy, chip.Report.Network.Unhealthy || n.faults.stowing.Links.Held(chip.Physical))
+			add(&info.Recovering, chip.Withdrawn || chip.Healthy && chip.Refusal != "")
+			add(&info.NetworkUnhealthy, report.Network.Unhealthy || chip.LinkStowed)
 			add(&info.DPUUnhealthy, dpus.Health == dpu.Unhealthy)
-			info.Faults = append(info.Faults, mindcluster.FaultsOf(entry.Name, chip.Report)...)
+			info.Faults = append(info.Faults, mindcluster.FaultsOf(entry.Name, report)...)
 			if dpus.Health == dpu.SubHealthy {
 				info.Faults = append(info.Faults, mindcluster.DPUSubhealthy(entry.Name, dpus.Since))
 			}

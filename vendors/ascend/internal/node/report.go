@@ -8,36 +8,36 @@ import (
 	"github.com/berth/berth/ascend/mindcluster"
 )
 
-// topic groups problems that are found together. It is the reason of their Events.
-type topic string
+// Topic groups problems that are found together. It is the reason of their Events.
+type Topic string
 
 const (
-	topicLoad     topic = "StateNotLoaded"
-	topicSave     topic = "StateNotSaved"
-	topicHardware topic = "DriverQueryFailed"
-	topicPoll     topic = "HealthNotRead"
-	topicEvents   topic = "NoFaultEvents"
-	topicStuck    topic = "DriverStuck"
-	topicTables   topic = "FaultTableProblem"
-	topicNoTable  topic = "NoFaultTable"
-	topicLinks    topic = "LinkStateUnknown"
-	topicSwitches topic = "SwitchesNotRead"
-	topicSetup    topic = "DriverSetupFailed"
-	topicOwners   topic = "HoldersUnknown"
-	topicVNPUs    topic = "VNPUNotRemoved"
-	topicRanks    topic = "RankTopologyProblem"
-	topicDPUs     topic = "DPUProblem"
-	topicDPUsDown topic = "DPUDown"
-	topicRAS      topic = "RASFileProblem"
+	topicLoad     Topic = "StateNotLoaded"
+	topicSave     Topic = "StateNotSaved"
+	topicHardware Topic = "DriverQueryFailed"
+	topicPoll     Topic = "HealthNotRead"
+	topicEvents   Topic = "NoFaultEvents"
+	topicStuck    Topic = "DriverStuck"
+	topicTables   Topic = "FaultTableProblem"
+	topicNoTable  Topic = "NoFaultTable"
+	topicLinks    Topic = "LinkStateUnknown"
+	topicSwitches Topic = "SwitchesNotRead"
+	topicSetup    Topic = "DriverSetupFailed"
+	topicOwners   Topic = "HoldersUnknown"
+	topicVNPUs    Topic = "VNPUNotRemoved"
+	topicRanks    Topic = "RankTopologyProblem"
+	topicDPUs     Topic = "DPUProblem"
+	topicDPUsDown Topic = "DPUDown"
+	topicRAS      Topic = "RASFileProblem"
 )
 
 // passing reports whether a topic's problems are too common on a sound node, or
 // too quickly over, to deserve an Event.
-func (t topic) passing() bool { return t == topicOwners || t == topicLinks }
+func (t Topic) passing() bool { return t == topicOwners || t == topicLinks }
 
 // report replaces the problems of a topic, and tells of those that are new. It
 // needs n.mu.
-func (n *Node) report(t topic, problems ...string) {
+func (n *Node) report(t Topic, problems ...string) {
 	log, before := n.log.WithField("topic", string(t)), n.problems[t]
 	emitted := false
 	for _, problem := range problems {
@@ -46,7 +46,7 @@ func (n *Node) report(t topic, problems ...string) {
 		}
 		log.Warn(problem)
 		// Events are rationed, and those about faults matter more.
-		if n.link != nil && !t.passing() && !emitted {
+		if n.link != nil && !n.config.Preview && !t.passing() && !emitted {
 			n.link.Emit(mindcluster.NewEvent(string(t), problem, time.Now()))
 			emitted = true
 		}
@@ -54,11 +54,14 @@ func (n *Node) report(t topic, problems ...string) {
 	if len(before) > 0 && len(problems) == 0 {
 		log.Info("The problem is over")
 	}
-	n.problems[t] = problems
+	if !slices.Equal(before, problems) {
+		n.problems[t] = problems
+		n.changed.raise()
+	}
 }
 
 // complain is report for a caller that does not hold n.mu.
-func (n *Node) complain(t topic, errs ...error) {
+func (n *Node) complain(t Topic, errs ...error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.report(t, texts(errs...)...)

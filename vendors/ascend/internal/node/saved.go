@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/ascend/health"
+	"github.com/berth/berth/ascend/reset"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
 	"github.com/berth/berth/vendors/ascend/internal/ledger"
 )
@@ -26,6 +27,8 @@ type Saved struct {
 	Faults    health.State       `json:"faults,omitzero"`
 	Tables    health.SavedTables `json:"tables,omitempty"`
 	Stowing   health.Stowing     `json:"stowing,omitzero"`
+	Cordons   cordons            `json:"cordons,omitempty"`
+	Resets    reset.Records      `json:"resets,omitzero"`
 	Published cluster.Memo       `json:"published,omitzero"`
 }
 
@@ -62,6 +65,7 @@ func (n *Node) save() error {
 	saved := Saved{
 		BootID: n.bootID, Grants: n.owners.ledger.Grants(), VNPUs: n.vnpus, Faults: faults,
 		Tables: n.faults.sources.Saved(), Stowing: n.faults.stowing, Published: n.published.memo,
+		Cordons: n.cordons, Resets: n.resets.records,
 	}
 	n.mu.Unlock()
 

@@ -3,12 +3,15 @@ package node
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
+	"time"
 
 	"github.com/berth/berth/ascend"
 	"github.com/berth/berth/ascend/a5"
 	"github.com/berth/berth/ascend/dpu"
 	"github.com/berth/berth/ascend/health"
+	"github.com/berth/berth/ascend/reset"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
 	"github.com/berth/berth/vendors/ascend/internal/ledger"
 	"github.com/berth/berth/vendors/ascend/internal/volcano"
@@ -16,6 +19,8 @@ import (
 
 // State is the node at one moment. It is never modified.
 type State struct {
+	// At is when it was made.
+	At        time.Time
 	Inventory ascend.Inventory
 	Names     ascend.Names
 	// Chips are those of Inventory, in its order.
@@ -37,8 +42,16 @@ type State struct {
 	Ranks    a5.State
 	DPUs     dpu.State
 
+	Resets      reset.Records
+	ResetCounts ResetCounts
+	// Tables say where each fault table in force came from.
+	Tables map[health.Document]health.Origin
+	// Problems are what is not working, other than chips.
+	Problems map[Topic][]string
+
 	// ranked says that Ranks has been worked out.
 	ranked     bool
+	serial     uint64
 	superseded chan struct{}
 }
 
@@ -55,6 +68,20 @@ type Chip struct {
 	Healthy bool
 	// Refusal says why the chip is not given to new pods, if it is not.
 	Refusal string
+	// Since is when Healthy or Refusal last changed, or the plugin started.
+	Since time.Time
+	// PolledAt is when the driver last told the chip's health, or zero.
+	PolledAt time.Time
+
+	// Cordon is nil if there is none.
+	Cordon *Cordon
+	// Withdrawn says that the chip is out of service for a reset.
+	Withdrawn bool
+	// ResetBlocked says why a reset that would help has not begun.
+	ResetBlocked string
+	// Stowed and LinkStowed say that the chip, or its link, has recovered and
+	// waits for an operator.
+	Stowed, LinkStowed bool
 }
 
 // Chip finds a chip.
@@ -71,11 +98,16 @@ func (s *State) MayReclaim() bool { return s.OwnersKnown && s.Durable }
 
 func unmapped(g ledger.Grant) bool { return g.Device == nil }
 
-func (n *Node) derive(previous *State) *State {
+func (n *Node) derive(previous *State, now time.Time) *State {
 	s := &State{
 		Inventory: n.inventory, Names: n.config.Names, Wiring: n.wiring, Grants: n.owners.ledger.Grants(),
 		Durable: !n.unsaved, Ranks: n.fabric.levels, ranked: n.fabric.ranked, DPUs: n.fabric.dpus, superseded: make(chan struct{}),
+		At: now, Resets: n.resets.records, ResetCounts: n.resets.counts, Tables: n.origins(), Problems: maps.Clone(n.problems),
 	}
+	if previous == nil {
+		previous = &State{}
+	}
+	s.serial = previous.serial + 1
 	s.Pods, s.PodsCurrent = n.pods()
 	s.OwnersKnown = n.owners.confirmed && !slices.ContainsFunc(s.Grants, unmapped)
 	if n.faults.switches != nil {
@@ -85,18 +117,26 @@ func (n *Node) derive(previous *State) *State {
 
 	holders := n.holders(s)
 	for _, hardware := range s.Inventory.Chips {
-		chip := Chip{Chip: hardware, Report: n.faults.tracker.Report(hardware.Physical), Holders: holders[hardware.Physical]}
+		id := hardware.Physical
+		chip := Chip{
+			Chip: hardware, Report: n.faults.tracker.Report(id), Holders: holders[id], PolledAt: n.faults.polled[id],
+			Withdrawn: slices.Contains(n.resets.withdrawn, id), ResetBlocked: n.resets.blocked[id],
+		}
+		chip.Stowed, chip.LinkStowed = n.stow(id, chip.Report)
+		if cordon, ok := n.cordons[id]; ok {
+			chip.Cordon = &cordon
+		}
 		if chip.SplitUnknown {
 			chip.VNPUs = heldVNPUs(s.Grants, chip.Physical)
 		}
 		// A chip that was already refused as Unhealthy cannot have gained a holder.
-		wasOut := false
-		if previous != nil {
-			before, known := previous.Chip(chip.Physical)
-			wasOut = known && !before.Healthy && len(before.Holders) == 0
-		}
+		before, known := previous.Chip(id)
+		wasOut := known && !before.Healthy && len(before.Holders) == 0
 		inUse := len(chip.Holders) > 0 || n.config.Volcano && !s.OwnersKnown && !wasOut
 		n.judge(&chip, s.DPUs.Chips[chip.Physical], inUse)
+		if chip.Since = before.Since; !known || before.Healthy != chip.Healthy || before.Refusal != chip.Refusal {
+			chip.Since = now
+		}
 		s.Chips = append(s.Chips, chip)
 	}
 	return s
@@ -140,13 +180,17 @@ func heldVNPUs(grants []ledger.Grant, chip ascend.PhysicalID) []ascend.VNPU {
 
 // judge sets Healthy and Refusal.
 func (n *Node) judge(chip *Chip, dpus dpu.Chip, inUse bool) {
-	usable, fatal := chip.Report.Verdict(health.Use{InUse: true})
+	usable, fatal := chip.Report.Verdict(health.Use{InUse: true, HotReset: n.config.Reset.Enabled})
 	_, whenIdle := chip.Report.Verdict(health.Use{})
 	doubt := ""
 	switch {
+	case chip.Withdrawn:
+		doubt = "it is withdrawn for a reset"
+	case chip.Cordon != nil:
+		doubt = "it is cordoned: " + chip.Cordon.Reason
 	case chip.Unlisted:
 		doubt = "the driver no longer lists it"
-	case !n.faults.polled[chip.Physical]:
+	case chip.PolledAt.IsZero():
 		doubt = "its health could not be read yet"
 	case chip.SplitUnknown:
 		doubt = "the driver has not told whether it is split into vNPUs"
@@ -155,4 +199,7 @@ func (n *Node) judge(chip *Chip, dpus dpu.Chip, inUse bool) {
 	}
 	chip.Refusal = cmp.Or(fatal, whenIdle, doubt)
 	chip.Healthy = usable && (chip.Refusal == "" || inUse)
+	if chip.Cordon != nil && !inUse {
+		chip.Report = chip.Cordon.separate(chip.Report)
+	}
 }
