@@ -44,9 +44,9 @@ func devices(name framework.ResourceName, n int) framework.Resource {
 	return r
 }
 
-// bulky is like devices, with IDs of 63 characters.
-func bulky(name framework.ResourceName, n int) framework.Resource {
-	r := devices(name, n)
+// bulky returns accel with n devices whose IDs have 63 characters.
+func bulky(n int) framework.Resource {
+	r := devices(accel, n)
 	for i := range r.Devices {
 		r.Devices[i].ID = framework.DeviceID(fmt.Sprintf("%063d", i))
 	}

@@ -130,7 +130,7 @@ func TestInvalidResources(t *testing.T) {
 		{with(""), "empty ID"},
 		{with("d0"), `"d0" occurs twice`},
 		{with("\xff"), "not UTF-8"},
-		{all{bulky(accel, 56000)}, "take 4256000 bytes"},
+		{all{bulky(56000)}, "take 4256000 bytes"},
 		{all{devices(accel, 3), devices(accel, 3)}, "published twice"},
 		{all{{Name: accel, Socket: "../x"}}, "stem"},
 		{all{{Name: accel, Socket: "kubelet"}}, "stem"},
@@ -161,7 +161,7 @@ func TestInvalidResources(t *testing.T) {
 
 func TestLongListArrivesAndCanBeAllocatedWhole(t *testing.T) {
 	n := newNode(t)
-	n.run(newVendor(bulky(accel, 55000)))
+	n.run(newVendor(bulky(55000)))
 	_, err := n.Allocate(n.ctx, accel, n.await(accel, 55000).Healthy()...)
 	check(t, err)
 }
@@ -169,17 +169,17 @@ func TestLongListArrivesAndCanBeAllocatedWhole(t *testing.T) {
 func TestKubeletThatDoesNotReadBlocksNothing(t *testing.T) {
 	const size, changes = 1000, 25
 	n := newNode(t)
-	v := observe(newVendor(bulky(accel, size)))
+	v := observe(newVendor(bulky(size)))
 	plugin := n.run(v)
 	flood := func() {
 		check(t, n.SetFaults(kubelettest.Faults{PauseReads: true}))
 		for i := range changes {
-			v.publish(bulky(accel, size+i+1))
+			v.publish(bulky(size + i + 1))
 		}
 	}
 	first := n.await(accel, size)
 	flood()
-	v.publish(bulky(accel, size+changes), devices(other, 1))
+	v.publish(bulky(size+changes), devices(other, 1))
 	for r := range v.sent {
 		if r.Name == other {
 			break
@@ -198,7 +198,7 @@ func TestRunOfFailedSendsEndsRun(t *testing.T) {
 	n.startKubelet(kubelettest.V137)
 	n.cfg = n.cfg.With(framework.Timing{Send: 20 * time.Millisecond})
 	check(t, n.SetFaults(kubelettest.Faults{PauseReads: true}))
-	v := newVendor(bulky(accel, 1000))
+	v := newVendor(bulky(1000))
 	plugin := n.run(v)
 	done := make(chan error)
 	go func() { done <- plugin.wait() }()
@@ -211,7 +211,7 @@ func TestRunOfFailedSendsEndsRun(t *testing.T) {
 			}
 			return
 		case <-time.After(5 * time.Millisecond):
-			v.publish(bulky(accel, 1000+i%2))
+			v.publish(bulky(1000 + i%2))
 		}
 	}
 }

@@ -20,11 +20,11 @@ import (
 )
 
 func TestRegistersAgainOnAFreshSocket(t *testing.T) {
-	upsets := map[string]func(n *node, socket string, hup chan struct{}) error{
-		"kubelet restart": func(n *node, _ string, _ chan struct{}) error { return n.Restart() },
-		"closed stream":   func(n *node, _ string, _ chan struct{}) error { return n.CloseStream(accel) },
-		"deleted socket":  func(_ *node, socket string, _ chan struct{}) error { return os.Remove(socket) },
-		"request":         func(_ *node, _ string, hup chan struct{}) error { hup <- struct{}{}; return nil },
+	upsets := map[string]func(n *node, socket string, hup chan struct{}){
+		"kubelet restart": func(n *node, _ string, _ chan struct{}) { check(n.t, n.Restart()) },
+		"closed stream":   func(n *node, _ string, _ chan struct{}) { check(n.t, n.CloseStream(accel)) },
+		"deleted socket":  func(n *node, socket string, _ chan struct{}) { check(n.t, os.Remove(socket)) },
+		"request":         func(_ *node, _ string, hup chan struct{}) { hup <- struct{}{} },
 	}
 	for name, upset := range upsets {
 		for label, version := range map[string]kubelettest.Version{"1.34": kubelettest.V134, "1.37": kubelettest.V137} {
@@ -38,7 +38,7 @@ func TestRegistersAgainOnAFreshSocket(t *testing.T) {
 				for range rounds {
 					old := n.socketOf(l)
 					used[old] = true
-					check(t, upset(n, old, hup))
+					upset(n, old, hup)
 					l = n.awaitNext(l)
 					if used[n.socketOf(l)] || exists(old) {
 						t.Fatalf("registered on %s after %s, which exists: %v", n.socketOf(l), old, exists(old))

@@ -63,7 +63,7 @@ type plugin struct {
 	stop       func()
 }
 
-func (n *node) serve(socket string, p *plugin) *plugin {
+func (n *node) serve(socket string, p *plugin) {
 	listener, err := net.Listen("unix", n.path(socket))
 	check(n.t, err)
 	server := grpc.NewServer()
@@ -72,7 +72,6 @@ func (n *node) serve(socket string, p *plugin) *plugin {
 	serving.Go(func() { _ = server.Serve(listener) })
 	p.stop = func() { server.Stop(); serving.Wait() }
 	n.t.Cleanup(p.stop)
-	return p
 }
 
 // start serves and registers p, and waits for its list.
