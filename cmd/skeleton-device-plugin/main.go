@@ -1,0 +1,33 @@
+// Command skeleton-device-plugin serves the device nodes that match a pattern.
+package main
+
+import (
+	"context"
+	"flag"
+	"log"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/berth/berth/framework"
+	"github.com/berth/berth/vendors/skeleton"
+)
+
+func main() {
+	var strategy skeleton.Strategy
+	var cfg framework.Config
+	flag.StringVar((*string)(&strategy.Resource), "resource", "example.com/accel", "the resource that pods ask for")
+	flag.StringVar(&strategy.Glob, "glob", "/dev/accel/*", "the device nodes to serve")
+	flag.DurationVar(&strategy.Interval, "interval", 250*time.Millisecond, "the time between looks at them")
+	flag.StringVar(&cfg.PluginDir, "plugin-dir", framework.DefaultPluginDir, "the folder that holds kubelet.sock")
+	if flag.Parse(); flag.NArg() > 0 {
+		log.Fatalf("unexpected argument %q: is the pattern in quotes?", flag.Arg(0))
+	}
+
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	err := framework.Run(ctx, strategy, cfg)
+	stop()
+	if err != nil {
+		log.Fatal(err)
+	}
+}
