@@ -35,6 +35,7 @@ const (
 	nodePath       = "/api/v1/nodes/" + nodeName
 	system         = "/api/v1/namespaces/kube-system"
 	daemonSets     = "/apis/apps/v1/namespaces/kube-system/daemonsets"
+	deployments    = "/apis/apps/v1/namespaces/default/deployments"
 	deviceInfoName = "mindx-dl-deviceinfo-" + nodeName
 
 	ascend910  = "huawei.com/Ascend910"
@@ -57,6 +58,8 @@ type node struct {
 	sim *sim.Driver
 	// devices is the script that makes the device nodes.
 	devices string
+	// hasRelease says that the chart may be installed.
+	hasRelease bool
 }
 
 // newNode fits the hardware of a profile. When the test ends, it takes out
@@ -104,26 +107,29 @@ func (n *node) reboot() {
 	n.client.Transport = n.transport("")
 }
 
-func (l *lab) restoreAtEnd() {
-	before := get[corev1.Node](l, nodePath)
-	l.t.Cleanup(func() {
-		if l.t.Failed() {
-			l.printState()
+func (n *node) restoreAtEnd() {
+	before := get[corev1.Node](n.lab, nodePath)
+	n.t.Cleanup(func() {
+		if n.t.Failed() {
+			n.printState()
 		}
-		l.remove("/apis/apps/v1/namespaces/default/deployments")
-		l.remove(daemonSets)
-		l.await("all pods to go", func() error {
-			l.remove(workloads)
-			return same(len(get[corev1.PodList](l, "/api/v1/pods").Items), 0)
+		if n.hasRelease {
+			n.run("helm", "uninstall", release, "--namespace=kube-system", "--ignore-not-found")
+		}
+		n.remove(deployments)
+		n.remove(daemonSets)
+		n.await("all pods to go", func() error {
+			n.remove(workloads)
+			return same(len(get[corev1.PodList](n.lab, "/api/v1/pods").Items), 0)
 		})
-		l.remove(system + "/configmaps/" + deviceInfoName)
-		l.remove(system + "/configmaps/mindx-dl-fault-config")
-		l.remove(system + "/events")
-		l.run("sh", "-c", "rm -rf /dev/*davinci* /dev/devmm_svm /dev/hisi_hdc /dev/accel /run/cdi/* /etc/enpu /var/lib/berth* "+pluginDir+"/berth-*")
+		n.remove(system + "/configmaps/" + deviceInfoName)
+		n.remove(system + "/configmaps/mindx-dl-fault-config")
+		n.remove(system + "/events")
+		n.run("sh", "-c", "rm -rf /dev/*davinci* /dev/devmm_svm /dev/hisi_hdc /dev/accel /run/cdi/* /etc/enpu /var/lib/berth* "+pluginDir+"/berth-* "+pluginDir+"/Ascend*.sock "+pluginDir+"/npu*.sock")
 
 		var after corev1.Node
-		l.await("the node to offer no devices", func() error {
-			after = get[corev1.Node](l, nodePath)
+		n.await("the node to offer no devices", func() error {
+			after = get[corev1.Node](n.lab, nodePath)
 			for name, count := range after.Status.Allocatable {
 				if strings.Contains(string(name), "/") && !count.IsZero() {
 					return fmt.Errorf("it has %s of %s", &count, name)
@@ -131,7 +137,7 @@ func (l *lab) restoreAtEnd() {
 			}
 			return nil
 		})
-		l.send(http.MethodPatch, nodePath, map[string]any{"metadata": map[string]any{
+		n.send(http.MethodPatch, nodePath, map[string]any{"metadata": map[string]any{
 			"labels": added(before.Labels, after.Labels), "annotations": added(before.Annotations, after.Annotations),
 		}})
 	})

@@ -227,15 +227,22 @@ func (l *lab) chipsOf(pod *corev1.Pod, count int) []int {
 	return chips
 }
 
-// restartKubelet returns once the new kubelet has judged the node's pods again.
-// It takes them in order, so that is when it has refused a newer one.
+// restartKubelet fails unless the new kubelet admits all the node's pods again. It
+// takes them in order, so it is through when it has refused a newer one. Events
+// tell of refusals at once, and a pod's status only after up to 10 s.
 func (l *lab) restartKubelet() {
 	l.t.Helper()
+	const events = "/api/v1/namespaces/default/events"
+	l.remove(events)
 	l.script("", "restart-kubelet")
-	marker := newPod("marker", "example.com/none", 1)
+	marker := newPod("marker", corev1.ResourceCPU, 100000)
 	marker.Spec.NodeName, marker.Spec.TerminationGracePeriodSeconds = nodeName, new(int64(0))
-	marker.Spec.Containers[0].Resources.Limits = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("100000")}
 	l.create(marker)
-	l.await("the kubelet to admit pods", func() error { return same(l.current(marker).Status.Phase, corev1.PodFailed) })
+	l.await("the kubelet to admit pods", func() error {
+		return same(len(get[corev1.EventList](l, events+"?fieldSelector=reason=OutOfcpu").Items), 1)
+	})
 	l.stop(marker)
+	for _, event := range get[corev1.EventList](l, events+"?fieldSelector=reason=UnexpectedAdmissionError").Items {
+		l.t.Fatalf("the new kubelet has refused pod %s: %s", event.InvolvedObject.Name, event.Message)
+	}
 }
