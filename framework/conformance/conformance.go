@@ -204,3 +204,10 @@ func checks() []check {
 			"The kubelet kills a plugin that outstays its grace period, and sends pods to it for as long as its stream is open."},
 	}
 }
+
+func checkNames() (names []string) {
+	for _, c := range checks() {
+		names = append(names, c.name)
+	}
+	return names
+}

@@ -150,7 +150,8 @@ func (f *fault) whileUnread(ctx context.Context) error {
 		if err := f.set(ctx, raised); err != nil {
 			return err
 		}
-		if err := pause(ctx, f.Quiet); err != nil {
+		// Nothing shows when the plugin has noticed.
+		if err := f.hold(ctx, f.Quiet, func() error { return nil }); err != nil {
 			return err
 		}
 	}

@@ -179,10 +179,7 @@ func (s *suite) stableIDs(ctx context.Context) error {
 // closed its streams. That the two never overlap is checked for every check.
 func (s *suite) secondInstance(ctx context.Context) error {
 	second := s.launch(ctx)
-	err := pause(ctx, 2*(s.Quiet+s.startup))
-	if err == nil {
-		err = s.await(ctx, func() error { return s.serving(ctx) })
-	}
+	err := s.hold(ctx, 2*(s.Quiet+s.startup), s.listed)
 	if s.instance.exited() {
 		err = nil // It has made way.
 	}

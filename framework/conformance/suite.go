@@ -53,10 +53,7 @@ func newSuite(p Plugin) (*suite, error) {
 	case min(p.Timeout, p.Quiet, p.RestartLimit) < 0:
 		return nil, errors.New("a time limit is negative")
 	}
-	var names []string
-	for _, c := range checks() {
-		names = append(names, c.name)
-	}
+	names := checkNames()
 	for _, name := range p.Skip {
 		if !slices.Contains(names, name) {
 			return nil, fmt.Errorf("cannot skip %q: the checks are %s", name, strings.Join(names, ", "))
@@ -109,9 +106,9 @@ func (s *suite) attempt(ctx context.Context, c check) error {
 	case s.hopeless:
 		return skipped("the plugin did not come up for an earlier check")
 	}
-	overlaps := s.kubelet.Overlaps()
+	overlaps, fresh := s.kubelet.Overlaps(), s.instance == nil
 	err := s.bringUp(ctx, c.name != registrationCheck)
-	if s.hopeless = err != nil; err == nil {
+	if s.hopeless = fresh && err != nil; err == nil {
 		err = c.run(s, ctx)
 	}
 	if s.kubelet.Overlaps() > overlaps {
@@ -147,22 +144,25 @@ func (s *suite) await(ctx context.Context, unmet func() error) error {
 	return s.hold(ctx, 0, unmet)
 }
 
-// hold is like await, but unmet must return nil for a whole period.
+// hold is like await, but unmet must return nil for a whole period. A stall of
+// the machine counts for little, since the plugin had no chance to act in it.
 func (s *suite) hold(ctx context.Context, period time.Duration, unmet func() error) error {
-	for deadline, since := time.Now().Add(s.Timeout), time.Now(); ; {
-		err := unmet()
+	var held time.Duration
+	for deadline := time.Now().Add(s.Timeout); ; {
+		polled, err := time.Now(), unmet()
 		switch {
 		case s.instance != nil && s.instance.exited():
 			return fmt.Errorf("the plugin exited: %w", cmp.Or(s.instance.err, errors.New("it gave no error")))
-		case err == nil && time.Since(since) >= period:
+		case err == nil && held >= period:
 			return nil
 		case err != nil && time.Now().After(deadline):
 			return fmt.Errorf("after %v, %w", s.Timeout, err)
-		case err != nil:
-			since = time.Now()
 		}
 		if err := pause(ctx, pollInterval); err != nil {
 			return err
+		}
+		if held += min(time.Since(polled), 5*pollInterval); err != nil {
+			held = 0
 		}
 	}
 }
