@@ -28,6 +28,7 @@ const (
 var (
 	errWatchBroke = errors.New("the watch ended as soon as it began")
 	errListAgain  = errors.New("the watch has to start from a new list")
+	errCachedList = errors.New("a proxy answered the list from its cache")
 )
 
 type object interface {
@@ -57,6 +58,11 @@ type follower[T object] struct {
 	// list is tried again at that pace.
 	poll     func(context.Context) error
 	interval func() time.Duration
+	// forbidden, if set, is told of the role's refusals in place of the log.
+	forbidden func(error)
+	// hasWatched has a refused watch tried again soon, since a server that is
+	// starting forbids everything for a moment.
+	hasWatched bool
 
 	again chan struct{}
 }
@@ -112,42 +118,45 @@ func (f *follower[T]) refresh() {
 
 func (f *follower[T]) run(ctx context.Context) {
 	var (
-		backoff   time.Duration
-		nextWatch time.Time
-		// A server that is starting forbids everything for a moment. So a watch
-		// that has worked before is soon tried again.
-		hasWatched, toldForbidden bool
+		backoff       time.Duration
+		nextWatch     time.Time
+		toldForbidden bool
 	)
 	for ctx.Err() == nil {
 		var err error
 		polling := time.Now().Before(nextWatch)
 		if !polling {
 			began := time.Now()
-			err = f.listAndWatch(ctx, func() { hasWatched = true })
+			err = f.listAndWatch(ctx)
 			f.live(false)
 			if time.Since(began) > requestTimeout+lastRetry {
 				backoff = 0
 			}
 			if polling = apierrors.IsForbidden(err) || apierrors.IsMethodNotSupported(err); polling {
-				if !toldForbidden {
+				if f.forbidden != nil {
+					f.forbidden(err)
+				} else if !toldForbidden {
 					f.api.log.Infof("The role allows no watch (%s); polling about every %s", f.task, f.interval())
 				}
 				toldForbidden = true
-				if !hasWatched && f.poll != nil {
+				if !f.hasWatched && f.poll != nil {
 					nextWatch = time.Now().Add(watchLife)
 				}
 			}
+			polling = polling || errors.Is(err, errCachedList)
 		}
 		if polling && f.poll != nil {
 			err = f.poll(ctx)
 		}
-		if !errors.Is(err, errListAgain) {
+		if polling && f.forbidden != nil {
+			f.api.trouble.note(ctx, f.task, nil)
+		} else if !errors.Is(err, errListAgain) {
 			f.api.trouble.note(ctx, f.task, err)
 		}
 
 		backoff = min(max(2*backoff, firstRetry), lastRetry)
 		wait := backoff - rand.N(backoff/2)
-		if polling && !unreachable(err) && (err == nil || backoff == lastRetry || !hasWatched) {
+		if polling && !unreachable(err) && (err == nil || backoff == lastRetry || !f.hasWatched) {
 			interval := f.interval()
 			wait = interval - interval/10 + rand.N(interval/5+1)
 		}
@@ -160,14 +169,21 @@ func (f *follower[T]) run(ctx context.Context) {
 }
 
 // listAndWatch always ends in an error.
-func (f *follower[T]) listAndWatch(ctx context.Context, opened func()) error {
+func (f *follower[T]) listAndWatch(ctx context.Context) error {
 	listed, err := call[list[T]](ctx, f.request(), nil)
 	if err != nil {
 		return err
 	}
-	f.replace(listed.Items)
+	// An edge proxy hides a refused list behind its cache, and its watch then stays
+	// silent. A get still reaches the server.
+	if f.poll != nil && listed.Metadata.ResourceVersion == "" {
+		return errCachedList
+	}
+	if f.poll == nil || len(listed.Items) > 0 || f.poll(ctx) != nil {
+		f.replace(listed.Items)
+	}
 	for version := listed.Metadata.ResourceVersion; err == nil; {
-		version, err = f.watch(ctx, version, opened)
+		version, err = f.watch(ctx, version)
 	}
 	return err
 }
@@ -177,7 +193,7 @@ func (f *follower[T]) request() *rest.Request {
 }
 
 // watch follows one stream. With a nil error, the next can resume where it ended.
-func (f *follower[T]) watch(parent context.Context, version string, opened func()) (string, error) {
+func (f *follower[T]) watch(parent context.Context, version string) (string, error) {
 	life := watchLife + rand.N(watchLife)
 	ctx, cancel := context.WithTimeout(parent, life+requestTimeout)
 	refreshed := make(chan bool, 1)
@@ -191,7 +207,7 @@ func (f *follower[T]) watch(parent context.Context, version string, opened func(
 		}
 	}()
 	began := time.Now()
-	version, err := f.stream(ctx, cancel, life, version, opened)
+	version, err := f.stream(ctx, cancel, life, version)
 	cancel()
 	switch {
 	case <-refreshed:
@@ -203,7 +219,7 @@ func (f *follower[T]) watch(parent context.Context, version string, opened func(
 	return version, cmp.Or(err, parent.Err())
 }
 
-func (f *follower[T]) stream(ctx context.Context, cancel func(), life time.Duration, version string, opened func()) (string, error) {
+func (f *follower[T]) stream(ctx context.Context, cancel func(), life time.Duration, version string) (string, error) {
 	opening := time.AfterFunc(requestTimeout, cancel)
 	body, err := f.request().
 		Param("watch", "true").Param("allowWatchBookmarks", "true").Param("resourceVersion", version).
@@ -215,7 +231,7 @@ func (f *follower[T]) stream(ctx context.Context, cancel func(), life time.Durat
 		return "", err
 	}
 	defer body.Close()
-	opened()
+	f.hasWatched = true
 	f.live(true)
 	f.api.trouble.note(ctx, f.task, nil)
 

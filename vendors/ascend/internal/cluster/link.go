@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -59,6 +60,8 @@ type Link struct {
 	events      *events
 	faultConfig *faultConfig
 	slowNode    *slowNode
+	// watchedJobs is set once the role has let a job's ConfigMap be watched.
+	watchedJobs atomic.Bool
 }
 
 type runner interface {

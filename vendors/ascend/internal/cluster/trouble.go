@@ -64,3 +64,11 @@ func (t *trouble) isAway() bool {
 	defer t.mu.Unlock()
 	return len(t.away) > 0
 }
+
+// forget drops a task that has ended for good.
+func (t *trouble) forget(task string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.away, task)
+	delete(t.logged, task)
+}
