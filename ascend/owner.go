@@ -34,6 +34,7 @@ type Owner struct {
 	mu      sync.Mutex
 	running *call
 	jam     *jam // the present jam, or else the next
+	observe func(what string, took time.Duration)
 }
 
 type call struct {
@@ -92,6 +93,14 @@ func Call[T any](ctx context.Context, o *Owner, what string, f func(Driver) (T, 
 		return zero, err // f may still write to result
 	}
 	return result, nil
+}
+
+// Observe has f told of each call that returns from now on, with the time that it
+// spent in the driver. f must neither block nor use the Owner.
+func (o *Owner) Observe(f func(what string, took time.Duration)) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.observe = f
 }
 
 // Busy tells which call is running, if any, and when it began.
@@ -229,6 +238,9 @@ func (o *Owner) end(c *call, err error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.running = nil
+	if o.observe != nil {
+		o.observe(c.what, time.Since(c.since))
+	}
 	if o.jam.err != nil {
 		o.jam = &jam{begun: make(chan struct{})}
 	}

@@ -58,6 +58,10 @@ func (s *server) call(ctx context.Context, f func(context.Context) error) error 
 	}
 }
 
+func (s *server) observe(method Method, began time.Time, err *error) {
+	s.plugin.Observer.Call(s.name, method, time.Since(began), *err)
+}
+
 // refuse logs a failed call and words it for the kubelet.
 func (s *server) refuse(method string, err error) error {
 	code := codes.Unknown
@@ -104,7 +108,8 @@ func sortedIDs(raw []string) []DeviceID {
 }
 
 // Allocate checks every container before it prepares any.
-func (s *server) Allocate(ctx context.Context, req *pluginapi.AllocateRequest) (*pluginapi.AllocateResponse, error) {
+func (s *server) Allocate(ctx context.Context, req *pluginapi.AllocateRequest) (_ *pluginapi.AllocateResponse, err error) {
+	defer s.observe(MethodAllocate, time.Now(), &err)
 	if len(req.ContainerRequests) == 0 {
 		return nil, s.refuse("Allocate", fmt.Errorf("%w: it names no container", errInvalid))
 	}
@@ -118,7 +123,7 @@ func (s *server) Allocate(ctx context.Context, req *pluginapi.AllocateRequest) (
 		requests = append(requests, r)
 	}
 	var allocations []Allocation
-	err := s.call(ctx, func(ctx context.Context) error {
+	err = s.call(ctx, func(ctx context.Context) error {
 		for _, r := range requests {
 			if err := ctx.Err(); err != nil {
 				return err
@@ -159,7 +164,8 @@ func (a Allocation) toWire() *pluginapi.ContainerAllocateResponse {
 	return w
 }
 
-func (s *server) PreStartContainer(ctx context.Context, req *pluginapi.PreStartContainerRequest) (*pluginapi.PreStartContainerResponse, error) {
+func (s *server) PreStartContainer(ctx context.Context, req *pluginapi.PreStartContainerRequest) (_ *pluginapi.PreStartContainerResponse, err error) {
+	defer s.observe(MethodPreStart, time.Now(), &err)
 	if starter, ok := s.plugin.strategy.(PreStarter); ok {
 		r, err := s.list.Load().request(req.DevicesIds)
 		if err == nil {
@@ -177,7 +183,9 @@ func (s *server) PreStartContainer(ctx context.Context, req *pluginapi.PreStartC
 func (s *server) GetPreferredAllocation(ctx context.Context, req *pluginapi.PreferredAllocationRequest) (*pluginapi.PreferredAllocationResponse, error) {
 	resp := &pluginapi.PreferredAllocationResponse{}
 	for _, c := range req.ContainerRequests {
+		began := time.Now()
 		ids, err := s.prefer(ctx, c)
+		s.observe(MethodPrefer, began, &err)
 		if err != nil {
 			s.log.WithError(err).Warn("No preference; the kubelet chooses the devices")
 		}

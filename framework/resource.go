@@ -75,6 +75,8 @@ func (r *resource) withdraw() {
 // serve makes one registration after another until ctx ends.
 func (r *resource) serve(ctx context.Context) error {
 	defer r.claim.release()
+	r.plugin.Observer.Registration(r.name, Unregistered)
+	defer r.plugin.Observer.Registration(r.name, Withdrawn)
 	retry, failedSends, flaps := firstRetry, 0, 0
 	for ctx.Err() == nil {
 		newKubelet := r.plugin.folder.kubelet.next()
@@ -205,7 +207,9 @@ func (r *resource) register(ctx context.Context, kubelet *sock.Client) (streamed
 	case <-s.streaming:
 		deadline.Stop()
 		r.log.WithField("socket", path).Info("Registered with the kubelet")
+		r.plugin.Observer.Registration(r.name, Registered)
 		<-ctx.Done()
+		r.plugin.Observer.Registration(r.name, Unregistered)
 	case <-ctx.Done():
 	}
 	return isClosed(s.streaming), context.Cause(ctx)

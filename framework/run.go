@@ -36,6 +36,9 @@ type Config struct {
 	// is received from it.
 	Reregister <-chan struct{}
 
+	// Observer, if set, is told of registrations and calls.
+	Observer Observer
+
 	timing timing
 }
 
@@ -52,6 +55,9 @@ func (c Config) withDefaults() Config {
 	c.PluginDir = filepath.Clean(cmp.Or(c.PluginDir, DefaultPluginDir))
 	if c.Log == nil {
 		c.Log = logrus.New()
+	}
+	if c.Observer == nil {
+		c.Observer = unobserved{}
 	}
 	c.CallTimeout = cmp.Or(c.CallTimeout, 10*time.Second)
 	c.timing.poll = cmp.Or(c.timing.poll, 5*time.Second)

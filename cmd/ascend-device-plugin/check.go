@@ -1,10 +1,13 @@
 package main
 
 import (
+	"crypto/tls"
 	"errors"
+	"net"
 	"os"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -27,6 +30,9 @@ func (s *settings) finish(c *cli.Context) error {
 	}
 	if c.IsSet("linkdownTimeout") {
 		o.LinkDownTimeout = seconds(s.linkDownTimeout)
+	}
+	if s.healthz {
+		o.HealthzAddress = ":" + strconv.Itoa(s.healthzPort)
 	}
 	o.EIDLayout, _ = a5.ParseLayout(s.eidLayout) // The flag has checked it.
 	o.NodeName, o.PodName = os.Getenv("NODE_NAME"), os.Getenv("HOSTNAME")
@@ -68,6 +74,17 @@ func (s *settings) check(c *cli.Context) {
 	if o.NodeName != "" && !isObjectName(o.NodeName) {
 		s.problem("NODE_NAME is %.240q, but must be a lower-case DNS name of at most 230 bytes", o.NodeName)
 	}
+	if o.MetricsAddress != "" {
+		_, port, _ := net.SplitHostPort(o.MetricsAddress)
+		if _, err := strconv.ParseUint(port, 10, 16); err != nil {
+			s.problem(`--metrics-address is %q, but must be HOST:PORT, as in "127.0.0.1:9400" or ":9400"`, o.MetricsAddress)
+		}
+	}
+	if s.healthz && o.CertFile != "" && o.KeyFile != "" {
+		if _, err := tls.LoadX509KeyPair(o.CertFile, o.KeyFile); err != nil {
+			s.problem("--tls-cert-file and --tls-private-key-file cannot be used: %w", err)
+		}
+	}
 	soft := o.SoftShareDir != ""
 	unclean := func(path string) bool { return strings.Contains(path, "..") || strings.Contains(path, "./") }
 	for _, rule := range []struct {
@@ -83,8 +100,8 @@ func (s *settings) check(c *cli.Context) {
 		{soft && !filepath.IsAbs(o.SoftShareDir), "-softShareDevConfigDir must be an absolute path"},
 		{unclean(s.logFile), `-logFile must contain neither ".." nor "./"`},
 		{unclean(s.edgeLogFile), `-edgeLogFile must contain neither ".." nor "./"`},
-		{(s.certFile == "") != (s.keyFile == ""), "--tls-cert-file and --tls-private-key-file must be given together"},
-		{s.healthz, "--enable-healthz: this release has no health endpoint"},
+		{(o.CertFile == "") != (o.KeyFile == ""), "--tls-cert-file and --tls-private-key-file must be given together"},
+		{s.healthz && strings.HasSuffix(o.MetricsAddress, o.HealthzAddress), "--metrics-address and --healthz-address need different ports"},
 	} {
 		if rule.broken {
 			s.problems = append(s.problems, errors.New(rule.text))
@@ -103,6 +120,7 @@ func (s *settings) note(c *cli.Context) {
 		{true, "the plugin keeps its view of pods right by itself", []string{"dealWatchHandler", "checkCachedPods", "getPodFromKubelet"}},
 		{true, "as in MindCluster, ASCEND_DOCKER_RUNTIME decides; --inject overrides it", []string{"useAscendDocker"}},
 		{s.hotReset == -1, "-hotReset is off", []string{"thirdPartyScanDelay"}},
+		{o.WaitForNPUs, "--wait-for-npus waits for as long as it takes", []string{"deviceResetTimeout"}},
 		{!s.healthz, "--enable-healthz is off", []string{"healthz-address", "tls-cert-file", "tls-private-key-file"}},
 		{s.log.file == "", "there is no log file", []string{"maxAge", "maxBackups"}},
 		{!o.FusionDirector, "-fdFlag is off", []string{"edgeLogFile"}},

@@ -11,6 +11,12 @@ import (
 	plugin "github.com/berth/berth/vendors/ascend"
 )
 
+// These stand in for flags, so that commands run in the plugin's container need none.
+const (
+	stateDirEnv = "BERTH_STATE_DIR"
+	hostRootEnv = "BERTH_HOST_ROOT"
+)
+
 // settings are what the flags are read into. Those that the plugin takes as they
 // are go straight into options.
 type settings struct {
@@ -26,7 +32,6 @@ type settings struct {
 	logFile, edgeLogFile                  string
 	healthz                               bool
 	healthzPort                           int
-	certFile, keyFile                     string
 
 	// problems stop the start, and notes are logged.
 	problems []error
@@ -55,13 +60,14 @@ func (s *settings) flags() []cli.Flag {
 		faults     = "Faults"
 		paths      = "Paths"
 		logs       = "Logs"
-		probes     = "Probes"
+		probes     = "Probes and metrics"
 		unneeded   = "Unneeded, and accepted for MindCluster's manifests"
 	)
 	o := &s.options
 	return []cli.Flag{
 		boolean("", "version", &s.version, "print the version and exit"),
 		text("", "simulate", &s.simulate, "serve the simulated node `PROFILE` instead of real chips"),
+		boolean("", "wait-for-npus", &o.WaitForNPUs, "without a driver or chips, idle and look again instead of exiting"),
 
 		boolean(modes, "volcanoType", &o.Volcano, "give each pod the chips that the Volcano scheduler wrote on it"),
 		boolean(modes, "presetVirtualDevice", &s.preset, "if false, serve AI cores and create vNPUs on demand"),
@@ -88,10 +94,10 @@ func (s *settings) flags() []cli.Flag {
 
 		text(paths, "plugin-dir", &o.PluginDir, "the kubelet's `DIR` for device plugins"),
 		text(paths, "pod-resources-socket", &o.PodResourcesSocket, "the kubelet's pod-resources `SOCKET`"),
-		text(paths, "state-dir", &o.StateDir, "`DIR` for what outlives a restart (default: berth-ascend in the plugin folder)"),
+		text(paths, "state-dir", &o.StateDir, "`DIR` for what outlives a restart (default: berth-ascend in the plugin folder)", stateDirEnv),
 		text(paths, "config-dir", &o.ConfigDir, "`DIR` of the fault tables and the name customisation"),
 		text(paths, "cdi-dir", &o.CDIDir, "`DIR` from which the container runtime reads CDI specs"),
-		text(paths, "host-root", &o.HostRoot, "`DIR` under which the host's files are visible"),
+		text(paths, "host-root", &o.HostRoot, "`DIR` under which the host's files are visible", hostRootEnv),
 		text(paths, "kubeconfig", &o.Kubeconfig, "`FILE` that leads to the API server (default: the pod's service account)"),
 
 		choice(s, logs, "log-format", &s.log.format, "the form of log lines", "text", "json"),
@@ -103,8 +109,9 @@ func (s *settings) flags() []cli.Flag {
 
 		boolean(probes, "enable-healthz", &s.healthz, "answer liveness probes"),
 		s.number(probes, "healthz-address", &s.healthzPort, 1025, 65535, "the `PORT` for them"),
-		text(probes, "tls-cert-file", &s.certFile, "answer them over HTTPS, with the certificate in `FILE`"),
-		text(probes, "tls-private-key-file", &s.keyFile, "the `FILE` of that certificate's key"),
+		text(probes, "tls-cert-file", &o.CertFile, "answer them over HTTPS, with the certificate in `FILE`"),
+		text(probes, "tls-private-key-file", &o.KeyFile, "the `FILE` of that certificate's key"),
+		text(probes, "metrics-address", &o.MetricsAddress, "serve Prometheus metrics on `HOST:PORT`"),
 
 		boolean(unneeded, "useAscendDocker", new(true), "see --inject"),
 		boolean(unneeded, "dealWatchHandler", new(false), "a broken watch is always renewed"),

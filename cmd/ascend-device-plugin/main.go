@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"syscall"
 
 	"github.com/urfave/cli/v2"
@@ -65,7 +66,7 @@ func newApp(reregister <-chan struct{}) *cli.App {
 		HideVersion:     true,
 		OnUsageError:    onUsageError,
 		ExitErrHandler:  func(*cli.Context, error) {},
-		Commands: append(diagnosisCommands(s), []*cli.Command{{
+		Commands: slices.Concat(controlCommands(s), diagnosisCommands(s), []*cli.Command{{
 			Name:         "demo",
 			Usage:        "run the plugin on a simulated node against a kubelet stand-in",
 			OnUsageError: onUsageError,
@@ -75,7 +76,7 @@ func newApp(reregister <-chan struct{}) *cli.App {
 				}
 				return plugin.Demo(c.Context, c.App.Writer)
 			},
-		}}...),
+		}}),
 		Action: func(c *cli.Context) error {
 			if s.version {
 				printVersion(c.App.Writer)
@@ -100,6 +101,9 @@ func serve(c *cli.Context, s *settings) error {
 	}
 
 	driver, err := openDriver(s)
+	if err != nil && s.options.WaitForNPUs {
+		driver, err = &lateDriver{open: func() (ascend.Driver, error) { return openDriver(s) }}, nil
+	}
 	if err == nil {
 		defer driver.Close()
 		err = plugin.Run(c.Context, driver, s.options)

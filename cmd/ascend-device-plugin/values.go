@@ -62,6 +62,6 @@ func boolean(category, name string, into *bool, usage string) cli.Flag {
 	return &cli.BoolFlag{Category: category, Name: name, Usage: usage, Value: *into, Destination: into}
 }
 
-func text(category, name string, into *string, usage string) cli.Flag {
-	return &cli.StringFlag{Category: category, Name: name, Usage: usage, Value: *into, Destination: into}
+func text(category, name string, into *string, usage string, env ...string) cli.Flag {
+	return &cli.StringFlag{Category: category, Name: name, Usage: usage, Value: *into, Destination: into, EnvVars: env}
 }

@@ -69,6 +69,14 @@ type Options struct {
 	HostRoot           string
 	Kubeconfig         string
 
+	// WaitForNPUs makes Run idle, where it would give up, until there is a chip.
+	WaitForNPUs bool
+
+	// What is served over TCP. An empty address opens no port.
+	MetricsAddress    string
+	HealthzAddress    string
+	CertFile, KeyFile string
+
 	// NodeName is needed to talk to the API server. PodName is the plugin's own.
 	NodeName, PodName string
 
@@ -78,4 +86,8 @@ type Options struct {
 
 	// beat replaces the second in which a reset's pauses are counted.
 	beat time.Duration
+	// stuckLimit replaces the minutes after which being stuck fails liveness.
+	stuckLimit time.Duration
+	// waiting is told why there is no chip yet.
+	waiting func(error)
 }

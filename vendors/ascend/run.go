@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/vendors/ascend/internal/inject"
 	"github.com/berth/berth/vendors/ascend/internal/node"
 	"github.com/berth/berth/vendors/ascend/internal/statefile"
+	"github.com/berth/berth/vendors/ascend/internal/status"
 )
 
 const (
@@ -56,18 +57,26 @@ func (o Options) withDefaults() Options {
 }
 
 func run(ctx context.Context, driver ascend.Driver, opts Options) error {
-	serving := framework.Config{PluginDir: opts.PluginDir, Log: opts.Log, CallTimeout: callTimeout, Reregister: opts.Reregister}
 	file := statefile.New[node.Saved](opts.StateDir)
 	defer file.Close()
+	owner := ascend.NewOwner(driver)
+	defer owner.Close()
+	m := newMonitor(driver, owner, opts)
+	servers := newServers(ctx, m)
+	defer servers.close()
+	serving := framework.Config{PluginDir: opts.PluginDir, Log: opts.Log, CallTimeout: callTimeout, Reregister: opts.Reregister, Observer: m}
+
+	servers.openPorts()
 	if err := file.Lock(ctx, func() { opts.Log.Info("Waiting for another instance of this plugin to exit") }); err != nil && ctx.Err() == nil {
 		opts.Log.WithError(err).Warn("Going on without the lock of the state folder")
 	}
+	servers.openSocket()
 	if err := framework.AwaitTurn(ctx, serving, "Ascend[39]10*", "npu", "npu-core", "davinci-mini"); err != nil {
 		return err
 	}
 
-	owner := ascend.NewOwner(driver)
-	defer owner.Close()
+	m.enter(status.Starting, "")
+	opts.waiting = m.awaitDriver
 	config, mode, err := survey(ctx, owner, opts)
 	if err != nil {
 		return err
@@ -81,6 +90,7 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 	if err != nil {
 		return err
 	}
+	m.watch(n)
 
 	// The node outlives the servers, so that their last allocation is saved.
 	nodeCtx, stopNode := context.WithCancel(context.WithoutCancel(ctx))
@@ -118,6 +128,7 @@ func survey(ctx context.Context, owner *ascend.Owner, opts Options) (node.Config
 // then are picked up later, so that one slow card keeps no other from its pods.
 func discover(ctx context.Context, scanner *ascend.Scanner, opts Options) (ascend.Inventory, error) {
 	deadline := time.Now().Add(opts.StartTimeout)
+	logged := ""
 	for pause := 100 * time.Millisecond; ; pause = min(2*pause, startRetry) {
 		inventory, err := scanner.Scan(ctx, time.Now())
 		if err == nil {
@@ -125,14 +136,22 @@ func discover(ctx context.Context, scanner *ascend.Scanner, opts Options) (ascen
 				Info("Found Ascend chips")
 			return inventory, nil
 		}
-		if !time.Now().Before(deadline) {
-			return inventory, fmt.Errorf("after %v: %w", opts.StartTimeout, err)
+		if !opts.WaitForNPUs {
+			if pause = min(pause, time.Until(deadline)); pause <= 0 {
+				return inventory, fmt.Errorf("after %v: %w", opts.StartTimeout, err)
+			}
 		}
-		opts.Log.WithError(err).Warn("Waiting for the driver")
+		if opts.waiting != nil {
+			opts.waiting(err)
+		}
+		if err.Error() != logged {
+			logged = err.Error()
+			opts.Log.WithError(err).Warn("Waiting for the driver")
+		}
 		select {
 		case <-ctx.Done():
 			return inventory, ctx.Err()
-		case <-time.After(min(pause, time.Until(deadline))):
+		case <-time.After(pause):
 		}
 	}
 }
