@@ -429,3 +429,22 @@ func TestStartBehindAnOfflineEdgeProxy(t *testing.T) {
 		r.equal("stats", r.link.Stats(), Stats{})
 	})
 }
+
+func TestEdgeProxyThatHidesARefusedListIsPolled(t *testing.T) {
+	scenario(t, func(r *rig) {
+		r.SetRole(apitest.NarrowRole())
+		edge := r.behindEdge()
+		edge.SetOnline(false)
+		r.start()
+		r.separate(2)
+		edge.SetOnline(true)
+		pass(10 * time.Second)
+		r.equal("label", r.Node("n1").Labels["ours"], "yes")
+
+		r.editList("")
+		r.Put(systemConfigMap(mindcluster.FaultConfigName, map[string]string{"faultCode.json": "{}"}))
+		pass(6 * time.Minute)
+		r.expect(nil, chips{2})
+		r.equal("fault tables", r.link.FaultConfig().Found, true)
+	})
+}
