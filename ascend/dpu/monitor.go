@@ -32,6 +32,8 @@ const namespaceHint = " (the plugin needs hostNetwork to see the host's interfac
 type Config struct {
 	// Root precedes /sys, [ConfigPath] and [MappingPath]. Empty means "/".
 	Root string
+	// File replaces [ConfigPath].
+	File string
 	// Addresses lists an interface's addresses; none if there is no such
 	// interface. After an error the last address stands. Nil means those of this
 	// process's network namespace, so a pod needs hostNetwork.
@@ -91,7 +93,7 @@ func New(config Config) *Monitor {
 	m := &Monitor{
 		root:      root,
 		lookup:    config.Addresses,
-		selection: jsonfile.File[selection]{Path: filepath.Join(root, ConfigPath), Limit: fileLimit, Parse: parseSelection},
+		selection: jsonfile.File[selection]{Path: filepath.Join(root, cmp.Or(config.File, ConfigPath)), Limit: fileLimit, Parse: parseSelection},
 		mapping:   jsonfile.File[mapping]{Path: filepath.Join(root, MappingPath), Limit: fileLimit, Parse: parseMapping},
 	}
 	if m.lookup == nil {

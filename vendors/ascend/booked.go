@@ -25,8 +25,8 @@ const (
 	// findWholeNodeLimit is shorter, since such a pod can be served unseen.
 	findWholeNodeLimit = time.Second
 	requestLimit       = 2 * time.Second
-	// cacheTries are the tries, of growing length, before the API server is asked.
-	cacheTries = 5
+	// cacheLag is how long the cache gets to catch up before the API server is asked.
+	cacheLag = 50 * time.Millisecond
 )
 
 // booked is the Strategy under Volcano. It wraps a direct one, and replaces the
@@ -102,7 +102,7 @@ func (b *booked) Allocate(ctx context.Context, r framework.Request) (framework.A
 	if wholeNode {
 		limit = findWholeNodeLimit
 	}
-	pod, kubelet, err := b.findPod(ctx, r, limit)
+	pod, kubelet, err := b.findPod(ctx, r, limit, cacheLag)
 	if _, hasBooking := pod.Annotations[string(r.Resource)]; wholeNode && !hasBooking {
 		allocation, err := b.direct.Allocate(ctx, r)
 		_ = b.node.Flush(ctx) // A restart finds the same mapping without it.
@@ -112,6 +112,12 @@ func (b *booked) Allocate(ctx context.Context, r framework.Request) (framework.A
 		return framework.Allocation{}, err
 	}
 	o, err := b.newOrder(r, pod, kubelet)
+	if err != nil {
+		// A refusal is final, so it must not rest on a cache that lags.
+		if pod, kubelet, failed := b.findPod(ctx, r, requestLimit, 0); failed == nil {
+			o, err = b.newOrder(r, pod, kubelet)
+		}
+	}
 	if err != nil {
 		return framework.Allocation{}, err
 	}
@@ -131,24 +137,26 @@ func (b *booked) takesEveryChip(r framework.Request) bool {
 	return slices.Equal(all, r.IDs)
 }
 
-// findPod tells which pod the kubelet is admitting.
-func (b *booked) findPod(ctx context.Context, r framework.Request, limit time.Duration) (volcano.Candidate, podresources.Instance, error) {
+// findPod tells which pod the kubelet is admitting. It asks the API server once
+// the cache has had lag to catch up.
+func (b *booked) findPod(ctx context.Context, r framework.Request, limit, lag time.Duration) (volcano.Candidate, podresources.Instance, error) {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	why := errors.New("the kubelet does not say which pods it has")
-	for try := 0; ctx.Err() == nil; try++ {
+	why := errors.New("the kubelet or the API server does not answer")
+	for began := time.Now(); ctx.Err() == nil; {
+		ask := time.Since(began) >= lag
 		var fresh []cluster.Pod
 		var listErr error
-		if try >= cacheTries {
+		if ask {
 			listCtx, cancel := context.WithTimeout(ctx, requestLimit)
 			fresh, listErr = b.node.Link().ListPods(listCtx)
 			cancel()
 		}
 		e := b.node.RefreshOwners(ctx, fresh)
-		if e.Listing != nil || e.NoSocket {
+		if (e.Listing != nil || e.NoSocket) && (e.PodsCurrent || ask) {
 			admission := volcano.Admission{
 				Request: r, Listing: e.Listing, Pods: e.Pods, Grants: b.node.Grants(),
-				Fresh: try >= cacheTries && listErr == nil, Final: try >= cacheTries,
+				Fresh: ask && listErr == nil, Final: ask,
 			}
 			switch found := admission.Candidates(); {
 			case len(found) == 1 && e.Listing == nil:
@@ -165,7 +173,7 @@ func (b *booked) findPod(ctx context.Context, r framework.Request, limit time.Du
 		}
 		select {
 		case <-ctx.Done():
-		case <-time.After(min(2*time.Millisecond<<min(try, 10), time.Second)):
+		case <-time.After(min(time.Millisecond+time.Since(began), time.Second)):
 		}
 	}
 	return volcano.Candidate{}, "", fmt.Errorf("cannot tell which pod is being admitted, and so which chips Volcano chose: %w", why)
@@ -251,13 +259,9 @@ func (b *booked) record(ctx context.Context, o *order) error {
 	defer saving.Wait()
 	saving.Go(func() { _ = b.node.Flush(ctx) })
 
-	annotations := b.node.Annotations(b.node.State(), o.pod.Pod, o.grants, o.booking.Devices)
-	if len(annotations) == 0 {
-		return nil
-	}
 	patchCtx, cancel := context.WithTimeout(ctx, requestLimit)
 	defer cancel()
-	err := b.node.Link().PatchPod(patchCtx, o.pod.PodRef, annotations)
+	annotations, err := b.node.Annotate(patchCtx, o.pod.Pod, o.grants, o.booking.Devices)
 	if err == nil {
 		return nil
 	}

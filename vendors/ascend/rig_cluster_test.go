@@ -72,7 +72,7 @@ type pod struct {
 // bind puts a pod on the node. The kubelet has not seen it yet.
 func (r *rig) bind(name string, notes annotations, containers ...kubelettest.Container) *pod {
 	r.uids++
-	p := &pod{r: r, Pod: kubelettest.Pod{Namespace: "default", Name: name, UID: fmt.Sprint("uid-", r.uids)}}
+	p := &pod{r: r, Pod: kubelettest.Pod{Namespace: "default", Name: name, UID: fmt.Sprint("pod-", r.uids)}}
 	object := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{
 			Namespace: p.Namespace, Name: name, UID: types.UID(p.UID), Annotations: maps.Clone(notes),

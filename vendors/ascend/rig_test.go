@@ -65,6 +65,8 @@ type rig struct {
 	logs    *logBuffer
 	// stop ends the running plugin, and does nothing if there is none.
 	stop func()
+	// wrap, if set, comes between the plugin and the chips.
+	wrap func(ascend.Driver) ascend.Driver
 	uids int
 }
 
@@ -102,7 +104,7 @@ func newRigOn(t *testing.T, chips *sim.Driver) *rig {
 			t.Errorf("%d driver calls or registrations overlapped", overlaps)
 		}
 		if t.Failed() {
-			t.Logf("the plugin's log:\n%s", r.logs.tail(200))
+			t.Logf("the plugin's log:\n%s", r.logs.tail(60))
 		}
 		must(t, os.RemoveAll(root))
 	})
@@ -128,7 +130,10 @@ func (r *rig) devices(names ...string) {
 // launch starts the plugin, and start also waits until it serves a resource.
 func (r *rig) launch() {
 	ctx, cancel := context.WithCancel(context.Background())
-	driver, opts, done := r.chips.Attach(), r.opts, make(chan error, 1)
+	driver, opts, done := ascend.Driver(r.chips.Attach()), r.opts, make(chan error, 1)
+	if r.wrap != nil {
+		driver = r.wrap(driver)
+	}
 	go func() { done <- Run(ctx, driver, opts) }()
 	r.stop = sync.OnceFunc(func() {
 		cancel()

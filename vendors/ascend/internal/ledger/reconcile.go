@@ -167,14 +167,21 @@ func (v view) gone(g Grant) bool {
 	if cached {
 		return pod.Terminal()
 	}
-	// An offline edge proxy gives partial lists, so absence from the API server
-	// needs a kubelet that knows of other pods, if we can ask one at all.
-	absent := v.PodsCurrent && g.Owner != Owner{} && (g.Cached || v.settled(g))
-	if absent && (!listed || nameTaken) && (v.NoSocket || len(v.listed) > 0) {
+	if _, stored := v.stored[g.Key]; v.CheckpointRead && v.settled(g) && !stored {
 		return true
 	}
-	_, stored := v.stored[g.Key]
-	return v.CheckpointRead && v.settled(g) && !stored
+
+	// That leaves the pod's absence from the API server. Our view may lag, and an
+	// offline edge proxy gives partial lists, so it needs some support.
+	switch {
+	case !v.PodsCurrent || g.Owner == Owner{}:
+		return false
+	case v.NoSocket:
+		return g.Cached || v.settled(g)
+	case listed:
+		return nameTaken && v.settled(g)
+	}
+	return len(v.listed) > 0
 }
 
 // resolve finds the devices of grants that were adopted.

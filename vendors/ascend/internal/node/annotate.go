@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"maps"
 	"slices"
 
@@ -14,7 +15,7 @@ import (
 // annotatePods records on each pod what it was given.
 func (n *Node) annotatePods(s *State) {
 	for _, pod := range s.Pods {
-		if pod.Terminal() || pod.Deleting || !n.asks(pod) {
+		if pod.Terminal() || pod.Deleting || pod.UID == n.owners.admitting || !n.asks(pod) {
 			continue
 		}
 		var grants []ledger.Grant
@@ -31,16 +32,27 @@ func (n *Node) annotatePods(s *State) {
 		if !n.config.Mode.Placeholders(grants[0].Resource) && slices.ContainsFunc(grants, func(g ledger.Grant) bool { return g.Shown }) {
 			grants = slices.DeleteFunc(grants, func(g ledger.Grant) bool { return !g.Shown })
 		}
-		n.link.AnnotatePod(pod.PodRef, n.Annotations(s, pod, grants, nil))
+		n.link.AnnotatePod(pod.PodRef, n.annotations(s, pod, grants, nil))
 	}
 }
 
 // unnamed reports whether the device is unknown, or only its chip and size are.
 func unnamed(g ledger.Grant) bool { return g.Device == nil || g.Device.Virtual() && g.Device.VNPU == 0 }
 
-// Annotations returns those that a pod with the grants lacks or has wrong. booked
-// are devices that its later containers will get, if any.
-func (n *Node) Annotations(s *State, pod cluster.Pod, grants []ledger.Grant, booked []ascend.Device) map[string]string {
+// Annotate writes the annotations of a pod whose grants were just entered, and
+// returns them. booked includes the devices that its later containers will get.
+// After a failure they are written in the background.
+func (n *Node) Annotate(ctx context.Context, pod cluster.Pod, grants []ledger.Grant, booked []ascend.Device) (map[string]string, error) {
+	defer n.update(func() { n.owners.admitting = "" })
+	annotations := n.annotations(n.State(), pod, grants, booked)
+	if len(annotations) == 0 {
+		return nil, nil
+	}
+	return annotations, n.link.PatchPod(ctx, pod.PodRef, annotations)
+}
+
+// annotations returns those that a pod with the grants lacks or has wrong.
+func (n *Node) annotations(s *State, pod cluster.Pod, grants []ledger.Grant, booked []ascend.Device) map[string]string {
 	resource := grants[0].Resource
 	placeholders := n.config.Mode.Placeholders(resource)
 	devices := slices.Clone(booked)

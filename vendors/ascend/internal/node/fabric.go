@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"path/filepath"
 	"time"
 
 	"github.com/berth/berth/ascend"
@@ -26,6 +27,15 @@ type fabricFacts struct {
 	// and nodeIP are what they were made from.
 	ranked, current bool
 	nodeIP          netip.Addr
+}
+
+func newDPUMonitor(hostRoot string) *dpu.Monitor {
+	config := dpu.Config{Root: hostRoot}
+	// MindCluster's manifests mount this folder of the host under another name.
+	if filepath.Clean(hostRoot) != "/" {
+		config.File = "/user/mindx-dl/dpu-config/dpu-config.json"
+	}
+	return dpu.New(config)
 }
 
 // readFabric reads the EIDs, which change with a reset, and samples the DPUs.

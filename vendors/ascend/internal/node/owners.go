@@ -30,6 +30,8 @@ type ownerFacts struct {
 	confirmed bool
 	// socketMissing says that the last look found no pod-resources socket.
 	socketMissing bool
+	// admitting is the pod between Enter and Annotate.
+	admitting cluster.PodUID
 }
 
 func (n *Node) followOwners(ctx context.Context) {
@@ -124,6 +126,7 @@ func (n *Node) Check(grants []ledger.Grant, vet Vet) error {
 
 // Enter records an allocation, unless one of its chips is refused or vet, which
 // may be nil, objects. It waits for nothing. The error is for the pod's owner.
+// If the grants name their pod, Annotate follows.
 func (n *Node) Enter(grants []ledger.Grant, vet Vet) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -133,9 +136,7 @@ func (n *Node) Enter(grants []ledger.Grant, vet Vet) error {
 		return err
 	}
 	n.owners.ledger.Enter(grants)
-	if vet != nil {
-		n.changed.raise() // The kubelet's list depends on where placeholders lead.
-	}
+	n.owners.admitting = grants[0].Owner.UID
 	return nil
 }
 

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/berth/berth/ascend"
-	"github.com/berth/berth/ascend/dpu"
 	"github.com/berth/berth/framework"
 	"github.com/berth/berth/vendors/ascend/internal/placement"
 )
@@ -35,7 +34,7 @@ func (n *Node) chips() []ascend.Chip {
 // firstProbe reads what the first list depends on. Events come before the poll,
 // so that no fault falls between the two.
 func (n *Node) firstProbe(ctx context.Context) {
-	n.fabric.monitor = dpu.New(dpu.Config{Root: n.config.HostRoot})
+	n.fabric.monitor = newDPUMonitor(n.config.HostRoot)
 	n.subscribeAll(ctx, n.config.Inventory.Family.Traits())
 	n.driverTrouble(ctx, topicPoll, n.poll(ctx, everyChip)...)
 	n.readNUMA(ctx)

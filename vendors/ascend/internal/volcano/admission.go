@@ -61,6 +61,8 @@ func (a Admission) Candidates() []Candidate {
 		c.Running = running
 		switch {
 		case !cached || pod.Terminal() || !a.fits(c, served):
+		case !a.Fresh && len(c.Held) == 0 && pod.Annotations[mindcluster.KubeletDevicesAnnotation] != "":
+			// It has been served and holds nothing, so a namesake has replaced it.
 		case !pod.Started:
 			waiting = append(waiting, c)
 		default:
