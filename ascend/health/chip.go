@@ -19,6 +19,8 @@ type history struct {
 	Released []Escalation `json:"released,omitempty"`
 	// Link is what hccn_tool has to say against clearing a link-down fault.
 	Link LinkState `json:"link,omitempty"`
+	// Unexplained is as in [Report].
+	Unexplained ascend.Severity `json:"unexplained,omitempty"`
 }
 
 // fault is a code that is active, or was so lately that a poll may still list it.
@@ -58,10 +60,12 @@ type chip struct {
 	waiting bool
 	// unexplained is set if no code accounted for the last health value.
 	unexplained bool
-	resetting   bool
-	resetEnded  time.Time
-	lastPoll    time.Time
-	pollWanted  time.Time
+	// suspect is set if that value was also major or worse.
+	suspect    bool
+	resetting  bool
+	resetEnded time.Time
+	lastPoll   time.Time
+	pollWanted time.Time
 	// linkSettled is when hccn_tool must have started to be believed.
 	linkSettled time.Time
 }
@@ -253,6 +257,9 @@ func (c *chip) poll(r Reading) {
 	})
 	if answers && r.CodesErr == nil {
 		c.rate(r)
+	}
+	if answers && !inReset {
+		c.explain(r)
 	}
 	for _, code := range found {
 		if f := c.find(code); f != nil {

@@ -17,8 +17,8 @@ import (
 
 // Report is the state of one chip. The zero value is a chip without faults.
 type Report struct {
-	// Chip and Network are the two classes of faults. Only Chip bears on the
-	// [Report.Verdict].
+	// Chip and Network are the two classes of faults. Network has no bearing on
+	// the [Report.Verdict].
 	Chip, Network Class
 	// Escalations are those that stand, of both classes.
 	Escalations []Escalation
@@ -26,6 +26,10 @@ type Report struct {
 	Separated bool
 	// Lost is set while the chip does not answer. Do not probe its network.
 	Lost bool
+	// Unexplained is the chip's health value while that is major or critical and
+	// no code accounts for it, and otherwise zero. It is judged as PreSeparateNPU
+	// and sets Chip.Unhealthy, but adds no fault and no level.
+	Unexplained ascend.Severity
 	// ResetLevel is the restart level of a standing fault that a reset may cure.
 	// It is NormalNPU if there is none, or if a higher level is known to stand.
 	ResetLevel ascend.Level
@@ -137,6 +141,13 @@ func (r Report) Verdict(use Use) (healthy bool, reason string) {
 			reasons = append(reasons, fmt.Sprintf("fault %s (%s)", f.Spelling, f.Own))
 		}
 	}
+	if r.Unexplained != 0 && !use.tolerates(ascend.PreSeparateNPU) {
+		rating := "major"
+		if r.Unexplained == ascend.SeverityCritical {
+			rating = "critical"
+		}
+		reasons = append(reasons, "the driver rates its health as "+rating+", and no fault code explains that")
+	}
 	if more := len(reasons) - maxReasons; more > 0 {
 		reasons = append(reasons[:maxReasons], fmt.Sprintf("and %d more", more))
 	}
@@ -149,7 +160,7 @@ func (t *Tracker) Report(id ascend.PhysicalID) Report {
 	if !ok {
 		return Report{}
 	}
-	var report Report
+	report := Report{Unexplained: c.Unexplained}
 	class := func(code ascend.FaultCode) *Class {
 		if isNetwork(code) {
 			return &report.Network
@@ -206,7 +217,7 @@ func (t *Tracker) Report(id ascend.PhysicalID) Report {
 			class.Level = max(class.Level, f.Level)
 		}
 	}
-	report.Chip.Unhealthy = report.Chip.Level >= ascend.RestartRequest
+	report.Chip.Unhealthy = report.Chip.Level >= ascend.RestartRequest || c.Unexplained != 0
 	report.Network.Unhealthy = report.Network.Level >= ascend.SubHealthFault
 	report.Lost = c.active(ascend.CodeLostCard)
 	if curable >= ascend.RestartRequest && known <= ascend.RestartNPU {

@@ -69,3 +69,29 @@ func (c *chip) rate(r Reading) {
 		}
 	}
 }
+
+// reaches reports whether f is known to be bad enough for a health value. A link
+// that is down always is for major, or a server without optical modules could
+// lose all its chips.
+func (f fault) reaches(health ascend.Severity) bool {
+	return f.Basis != unrated && f.Severity >= health || f.Code == ascend.CodeLinkDown && health <= ascend.SeverityMajor
+}
+
+// plausible reports whether a reading's codes can account for its health value.
+func (c *chip) plausible(r Reading) bool {
+	return r.Health < ascend.SeverityMajor || slices.ContainsFunc(r.Codes, func(code ascend.FaultCode) bool {
+		f := c.find(code)
+		return code != 0 && code != ascend.CodeResetFinished && (f == nil || !f.Active || f.Basis == unrated || f.reaches(r.Health))
+	})
+}
+
+// explain looks for a code behind the health value. It may be missing once, as a
+// fault can begin between the two reads.
+func (c *chip) explain(r Reading) {
+	again := c.suspect || c.Unexplained != 0
+	c.suspect = !c.plausible(r) && !slices.ContainsFunc(c.Faults, func(f fault) bool { return f.Active && f.reaches(r.Health) })
+	c.Unexplained = 0
+	if c.suspect && again {
+		c.Unexplained = r.Health
+	}
+}

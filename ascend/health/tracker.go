@@ -213,7 +213,8 @@ func (h history) clone() history {
 }
 
 func (h history) equal(o history) bool {
-	return h.Link == o.Link && slices.Equal(h.Faults, o.Faults) && slices.Equal(h.Raises, o.Raises) &&
+	return h.Link == o.Link && h.Unexplained == o.Unexplained &&
+		slices.Equal(h.Faults, o.Faults) && slices.Equal(h.Raises, o.Raises) &&
 		slices.Equal(h.Escalations, o.Escalations) && slices.Equal(h.Released, o.Released)
 }
 

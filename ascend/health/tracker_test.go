@@ -414,3 +414,30 @@ func BenchmarkEventToReport(b *testing.B) {
 		r.recover(restart).poll(notice)
 	}
 }
+
+func TestHealthThatNoCodeExplains(t *testing.T) {
+	idle, busy := Use{}, Use{InUse: true}
+	unreadable := Reading{CodesErr: ascend.StatusInternal, Health: critical}
+	stories{
+		"codes that cannot be read": func(r *rig) {
+			r.read(unreadable).healthy(idle, true).at(5).read(unreadable).healthy(idle, false).healthy(busy, true)
+			_, reason := r.Report(0).Verdict(idle)
+			mentions(r.t, []string{reason}, "critical", "no fault code")
+			r.read(Reading{CodesErr: ascend.StatusInternal}).healthy(idle, true)
+		},
+		"an empty list, with no code or level made up": func(r *rig) {
+			r.poll(major).poll(major).healthy(idle, false).healthy(busy, true).noticed()
+			equal(r.t, "class", r.Report(0).Chip, Class{Unhealthy: true})
+			equal(r.t, "reset level", r.Report(0).ResetLevel, ascend.NormalNPU)
+			r.poll(minor).healthy(idle, true)
+		},
+		"single readings": func(r *rig) { r.poll(major).poll(notice).poll(major).healthy(idle, true) },
+		"a lesser code":   func(r *rig) { r.poll(minor, harmless).read(unreadable).read(unreadable).healthy(idle, false) },
+		"a restart and failed reads": func(r *rig) {
+			r.poll(major).poll(major).restart().read(Reading{HealthErr: ascend.StatusTimeout}).poll(major).healthy(idle, false)
+		},
+		"a code that turns up decides": func(r *rig) { r.poll(major).poll(major).poll(major, harmless).healthy(idle, true) },
+		"a link that is down":          func(r *rig) { r.link(LinkDown).poll(major).poll(major).healthy(idle, true) },
+		"our own reset":                func(r *rig) { r.resetting(true).poll(critical).poll(critical).healthy(idle, true) },
+	}.run(t, newRig, configOf(t, testCodes, testRules))
+}
