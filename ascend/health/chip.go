@@ -231,7 +231,9 @@ func (c *chip) poll(r Reading) {
 		r.Codes = nil
 	}
 	// What is missing from a cut list, or from that of a lost card, may stand.
-	complete := r.CodesErr == nil && !lost && len(r.Codes) < fullList
+	whole := r.CodesErr == nil && !lost && len(r.Codes) < fullList
+	// So may what is missing from a list that is too good for the health value.
+	complete := whole && (!answers || c.plausible(r))
 
 	var found []ascend.FaultCode
 	for _, code := range r.Codes {
@@ -244,9 +246,10 @@ func (c *chip) poll(r Reading) {
 	}
 	for i := range c.Faults {
 		f := &c.Faults[i]
-		gone := complete
+		confirmed := whole && !f.Recovered.IsZero()
+		gone := complete || confirmed
 		if f.Code == ascend.CodeLostCard {
-			gone = answers || complete && !f.Recovered.IsZero()
+			gone = answers || confirmed
 		}
 		if gone && !r.Started.Before(f.Settled) && !slices.Contains(r.Codes, f.Code) {
 			c.unlisted(f)

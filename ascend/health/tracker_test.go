@@ -121,6 +121,11 @@ func TestEventsAndPolls(t *testing.T) {
 		"two polled raises count twice": func(r *rig) {
 			r.poll(major, twice).at(5).poll(notice).at(10).poll(major, twice).separated(true)
 		},
+		"a list that falls short of the health value clears nothing": func(r *rig) {
+			r.raise(twice).at(5).poll(major).level(ascend.RestartRequest).at(10).poll(major, twice).separated(false)
+			r.event(ascend.Raised, harmless, minor).at(15).poll(major, harmless).at(20).poll(major, harmless, twice).separated(false)
+		},
+		"but it confirms a recover event": func(r *rig) { r.raise(twice).at(5).recover(twice).poll(major).shows() },
 		"a one-off shows for five seconds": func(r *rig) {
 			r.once(twice).at(3).poll(notice).shows("80C98008:RestartRequest@0").noticed("once 80C98008 RestartRequest")
 			equal(r.t, "reset level", r.Report(0).ResetLevel, ascend.NormalNPU)
