@@ -56,8 +56,11 @@ type chip struct {
 	now    time.Time
 
 	seen seen
-	// waiting stops the escalation timers until the first poll.
+	// waiting stops the release timers until the first complete list.
 	waiting bool
+	// restored are the saved codes that nothing has shown to stand still. Their
+	// duration timers are stopped.
+	restored map[ascend.FaultCode]bool
 	// unexplained is set if no code accounted for the last health value.
 	unexplained bool
 	// suspect is set if that value was also major or worse.
@@ -128,6 +131,7 @@ func (c *chip) announce(f fault, assertion ascend.Assertion) {
 // begin records a fault that has just been found, and counts it if it is news.
 func (c *chip) begin(f fault, news bool) {
 	f.Since = c.now
+	delete(c.restored, f.Code)
 	if news && !c.resetting {
 		if _, timed := c.config.rule(ByDuration, f.Code); timed {
 			f.Uncounted = f.Active
@@ -170,6 +174,7 @@ func (c *chip) event(e ascend.Event) {
 		if f != nil && f.Active && f.Recovered.IsZero() {
 			// A repeat, or the event of what a poll found first.
 			f.Settled = settled
+			delete(c.restored, e.Code)
 			f.rate(e.Severity)
 			if e.Assertion == ascend.OneOff {
 				c.recover(e.Code)
@@ -270,6 +275,7 @@ func (c *chip) poll(r Reading) {
 		}
 	}
 
+	c.waiting = c.waiting && !complete
 	if !inReset {
 		c.seen.codes = c.seen.codes || complete
 		c.seen.health = c.seen.health || answers || lost
@@ -281,6 +287,7 @@ func (c *chip) poll(r Reading) {
 
 // listed takes note that a poll found code, and reports whether that raised it.
 func (c *chip) listed(code ascend.FaultCode, started time.Time, news bool) bool {
+	delete(c.restored, code)
 	raised := fault{Code: code, Active: true, Settled: started}
 	if f := c.find(code); f != nil {
 		switch {
@@ -333,6 +340,7 @@ func (c *chip) link(state LinkState, started time.Time) {
 			c.announce(raised, ascend.Raised)
 		}
 	case state == LinkDown:
+		delete(c.restored, f.Code)
 	case f.Unlisted:
 		c.end(f)
 	default:

@@ -128,7 +128,7 @@ func (c *chip) inherit(escalations []Escalation, separated bool) {
 	if separated && !explained && !slices.ContainsFunc(c.Escalations, func(e escalation) bool { return e.Level == ascend.ManuallySeparateNPU }) {
 		c.escalate(Escalation{Level: ascend.ManuallySeparateNPU, Time: c.now, Type: Autofill})
 	}
-	c.waiting = c.waiting || c.lastPoll.IsZero() && len(c.Escalations) > 0
+	c.waiting = c.waiting || !c.seen.codes && len(c.Escalations) > 0
 	c.applyRules()
 }
 
@@ -152,7 +152,7 @@ func (c *chip) next() (at time.Time, fire func()) {
 		if !f.ShownUntil.IsZero() {
 			offer(f.ShownUntil, func() { f.ShownUntil = time.Time{} })
 		}
-		if !f.Active || c.waiting {
+		if !f.Active || c.restored[f.Code] {
 			continue
 		}
 		if rule, ok := c.config.rule(ByDuration, f.Code); ok && c.escalated(ByDuration, f.Code) == nil {

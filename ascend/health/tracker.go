@@ -47,14 +47,18 @@ type Reading struct {
 	HealthErr error
 }
 
-// NewTracker goes on from a saved state. The escalations of a restored chip
-// neither start nor end by time until its first [Tracker.Poll], since its faults
-// may have changed meanwhile.
+// NewTracker goes on from a saved state. Faults may have changed meanwhile, so a
+// saved one is not escalated by time until it has been found again, and no
+// escalation ends by time until a [Tracker.Poll] has given the chip's whole list.
 func NewTracker(config Config, saved State, now time.Time) *Tracker {
 	t := &Tracker{config: config, chips: map[ascend.PhysicalID]*chip{}, saved: saved}
 	for id, h := range saved.Chips {
 		c := t.chip(id, now)
 		c.history, c.waiting = h.clone(), true
+		c.restored = map[ascend.FaultCode]bool{}
+		for _, f := range h.Faults {
+			c.restored[f.Code] = true
+		}
 		c.clampTimes()
 	}
 	t.Configure(config, now)
@@ -89,13 +93,14 @@ func (t *Tracker) Event(id ascend.PhysicalID, e ascend.Event, now time.Time) {
 func (t *Tracker) Poll(id ascend.PhysicalID, r Reading, now time.Time) {
 	c := t.chip(id, now)
 	c.poll(r)
-	c.waiting = false
 	c.advance(now)
 }
 
 // Link applies the answer of an [HCCNTool] run that began at started.
 func (t *Tracker) Link(id ascend.PhysicalID, state LinkState, started, now time.Time) {
-	t.chip(id, now).link(state, started)
+	c := t.chip(id, now)
+	c.link(state, started)
+	c.advance(now)
 }
 
 // Unconfirmed gives the chips that should be polled ahead of their period,

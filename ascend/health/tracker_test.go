@@ -309,7 +309,30 @@ func TestStart(t *testing.T) {
 			r.now = at(3600)
 			r.restart().level(ascend.NotHandleFault).poll(notice).shows()
 		},
-		"one that went on is": func(r *rig) {
+		"nor is it after a poll that failed": func(r *rig) {
+			r.raise(slow)
+			r.now = at(3600)
+			r.restart().read(Reading{CodesErr: ascend.ErrStuck, HealthErr: ascend.ErrStuck}).at(3601).poll(notice).shows()
+		},
+		"a poll that failed releases nothing": func(r *rig) {
+			r.raise(slow).at(6).poll(notice)
+			r.now = at(3600)
+			r.restart().read(Reading{CodesErr: ascend.ErrStuck}).level(ascend.RestartNPU).poll(notice).shows()
+		},
+		"a new fault is escalated though polls fail": func(r *rig) {
+			r.raise(harmless).restart().read(Reading{CodesErr: ascend.ErrStuck}).raise(slow).at(6).level(ascend.RestartNPU)
+		},
+		"a link that came up while we were away is not escalated": func(r *rig) {
+			r.link(LinkUp).raise(linkDown)
+			r.now = at(60)
+			r.restart().poll(notice).link(LinkUp).shows()
+		},
+		"a link that stayed down is": func(r *rig) {
+			r.link(LinkDown)
+			r.now = at(60)
+			r.restart().poll(notice).shows("81078603:NotHandleFault@0").link(LinkDown).shows("81078603:PreSeparateNPU@20")
+		},
+		"a fault that went on is": func(r *rig) {
 			r.raise(slow)
 			r.now = at(3600)
 			r.restart().poll(major, slow).shows("70000003:RestartNPU@5")
