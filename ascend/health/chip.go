@@ -71,6 +71,8 @@ type chip struct {
 	pollWanted time.Time
 	// linkSettled is when hccn_tool must have started to be believed.
 	linkSettled time.Time
+	// linkFailures counts the runs of hccn_tool since its last answer.
+	linkFailures int
 }
 
 // find gives a pointer that is valid until Faults is changed.
@@ -327,8 +329,13 @@ func (c *chip) link(state LinkState, started time.Time) {
 		return
 	}
 	c.linkSettled = started
-	if state == LinkUnknown && c.Link == LinkDown {
-		return
+	if c.linkFailures++; state != LinkUnknown {
+		c.linkFailures = 0
+	} else if c.Link == LinkDown {
+		if c.linkFailures < maxLinkFailures {
+			return
+		}
+		c.seen.link = false // The link may be down all along.
 	}
 	news := c.seen.link
 	c.Link, c.seen.link = state, c.seen.link || state != LinkUnknown

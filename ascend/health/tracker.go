@@ -17,6 +17,8 @@ const (
 	fullList   = 128
 	maxFaults  = 2 * fullList
 	maxNotices = 256
+	// maxLinkFailures in a row make hccn_tool's last "down" lapse.
+	maxLinkFailures = 3
 )
 
 // Tracker follows the faults of a node's chips. Every method that takes now

@@ -369,6 +369,15 @@ func TestLinks(t *testing.T) {
 		},
 		"unknown is not down": func(r *rig) { r.link(LinkUnknown).shows() },
 		"unknown is not up":   func(r *rig) { r.link(LinkDown).at(5).link(LinkUnknown).poll(notice).shows(down).link(LinkUp).shows() },
+		"down lapses when the tool keeps failing, and its return is no raise": func(r *rig) {
+			r.link(LinkUp).link(LinkDown).link(LinkUnknown).link(LinkUnknown).link(LinkDown).link(LinkUnknown).shows(down)
+			r.at(30).restart().poll(notice).link(LinkUnknown).link(LinkUnknown).at(100).shows("81078603:PreSeparateNPU@20")
+			r.link(LinkDown).link(LinkUnknown).link(LinkUnknown).link(LinkUnknown).at(200).shows()
+			r.link(LinkDown).at(300).separated(false)
+		},
+		"a listed link stays down without the tool": func(r *rig) {
+			r.link(LinkDown).poll(major, linkDown).link(LinkUnknown).link(LinkUnknown).link(LinkUnknown).shows(down).poll(notice).shows()
+		},
 		"a recover event is believed, whatever the list says": func(r *rig) {
 			r.raise(linkDown).link(LinkDown).at(5).recover(linkDown).shows().at(10).poll(major, linkDown).shows()
 			r.poll(notice).at(15).poll(major, linkDown).shows("81078603:NotHandleFault@15")
