@@ -163,9 +163,13 @@ func (t *Tracker) Inherit(id ascend.PhysicalID, escalations []Escalation, separa
 }
 
 // Release ends a chip's manual separation at the operator's wish, and restarts
-// the counts that led to it. Other faults and escalations stay.
+// the counts that led to it. It also ends the escalations that have no rule to
+// end them. Other faults and escalations stay.
 func (t *Tracker) Release(id ascend.PhysicalID, now time.Time) {
-	t.chip(id, now).release(func(e escalation) bool { return e.Level == ascend.ManuallySeparateNPU })
+	t.chip(id, now).release(func(e escalation) bool {
+		_, ruled := t.config.rule(e.Type, e.Code)
+		return !ruled || e.Level == ascend.ManuallySeparateNPU
+	})
 }
 
 // Advance lets the time pass.

@@ -232,6 +232,11 @@ func TestWithoutTables(t *testing.T) {
 		"link down": func(r *rig) {
 			r.raise(linkDown).shows("81078603:NotHandleFault@0").at(21).shows("81078603:PreSeparateNPU@20")
 		},
+		"a release ends the escalations that have no rule": func(r *rig) {
+			ruleless := Escalation{Code: slow, Level: ascend.PreSeparateNPU, Time: at(0), Type: ByDuration}
+			r.inherit(false, ruleless).poll(notice).raise(linkDown).at(21).release().restart().inherit(false, ruleless)
+			r.shows("81078603:PreSeparateNPU@20")
+		},
 		"inherited escalations stand": func(r *rig) {
 			r.inherit(false, Escalation{Code: flapping, Level: ascend.SeparateNPU, Time: at(1), Type: ByFrequency})
 			r.poll(notice).at(1e6).restart().poll(notice).shows("70000002:SeparateNPU@1")
