@@ -57,8 +57,8 @@ type Monitor interface {
 	// one goroutine, until Close. It succeeds once per process. Earlier faults
 	// are not replayed, and delivery can end without notice, so keep polling.
 	Subscribe(deliver func(Event)) error
-	// SwitchFaults are the active faults of an A3's switch chips. Without the
-	// switch library the error is [StatusUnsupported].
+	// SwitchFaults are all the active faults of an A3's switch chips. Without
+	// the switch library the error is [StatusUnsupported].
 	SwitchFaults() ([]SwitchEvent, error)
 	// SubscribeSwitch is Subscribe for the switch chips.
 	SubscribeSwitch(deliver func(SwitchEvent)) error

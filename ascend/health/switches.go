@@ -84,12 +84,12 @@ func (s *Switches) Event(e ascend.SwitchEvent, now time.Time) {
 	}
 }
 
-// Poll applies a list whose reading began at started. After a failed read, do
+// Poll applies the whole list, whose reading began at started. After a failed read, do
 // not call it: the last list stays.
 func (s *Switches) Poll(list []ascend.SwitchEvent, started, now time.Time) {
 	s.faults = slices.DeleteFunc(s.faults, func(f switchFault) bool {
 		listed := slices.ContainsFunc(list, func(e ascend.SwitchEvent) bool { return sameSwitchFault(e, f.SwitchEvent) })
-		return !started.Before(f.settled) && (!f.active || !listed && len(list) < fullList)
+		return !started.Before(f.settled) && (!f.active || !listed)
 	})
 	for _, e := range list {
 		if s.index(e) < 0 {

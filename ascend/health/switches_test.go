@@ -84,7 +84,7 @@ func TestLosingEveryUplinkSeparatesTheNode(t *testing.T) {
 	equal(t, "level with 16 ports", s.Report(switchConfig()).Level, SwitchSeparate)
 }
 
-func TestSwitchStormIsBounded(t *testing.T) {
+func TestSwitchStormIsBoundedAndClearedByAPoll(t *testing.T) {
 	var s Switches
 	s.Event(portDown(1, 0, 0, ascend.Raised), at(0))
 	var list []ascend.SwitchEvent
@@ -93,6 +93,8 @@ func TestSwitchStormIsBounded(t *testing.T) {
 		s.Event(list[i], at(0))
 	}
 	equal(t, "faults kept", len(s.faults), maxSwitchFaults)
+	equal(t, "level in the storm", s.Report(switchConfig()).Level, SwitchSeparate)
 	s.Poll(list[:fullList], at(10), at(10))
-	equal(t, "level after a list that is cut off", s.Report(switchConfig()).Level, SwitchSeparate)
+	equal(t, "faults after a long list", len(s.faults), fullList)
+	equal(t, "level after a long list", s.Report(switchConfig()).Level, SwitchNotHandle)
 }
