@@ -54,8 +54,9 @@ type Monitor interface {
 	// FaultCodes are the chip's active faults.
 	FaultCodes(Address) ([]FaultCode, error)
 	// Subscribe has deliver called with the events of all chips, in order, from
-	// one goroutine, until Close. It succeeds once per process. Earlier faults
-	// are not replayed, and delivery can end without notice, so keep polling.
+	// one goroutine, until Close. It succeeds once per process, and after that
+	// the error is [StatusInUse]. Earlier faults are not replayed, and delivery
+	// can end without notice, so keep polling.
 	Subscribe(deliver func(Event)) error
 	// SwitchFaults are all the active faults of an A3's switch chips. Without
 	// the switch library the error is [StatusUnsupported].

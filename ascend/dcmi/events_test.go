@@ -116,6 +116,16 @@ func TestSwitchFaultsAreNeitherCutOffNorAltered(t *testing.T) {
 	}
 }
 
+func TestAFullSwitchLibraryIsNotTakenForASubscription(t *testing.T) {
+	const tooManyProcesses, tooManySubscriptions = -8010, -8014
+	r := start(t, "A3")
+	r.server.Override("lq_dcmi_init", tooManyProcesses)
+	r.server.Override("lq_dcmi_subscribe_fault_event", tooManySubscriptions)
+	for _, want := range []error{ascend.StatusInternal, ascend.StatusInternal, nil} {
+		is(t, "subscribing", r.SubscribeSwitch(func(ascend.SwitchEvent) {}), want)
+	}
+}
+
 func TestTheSwitchLibraryIsOptional(t *testing.T) {
 	r := start(t, "A3")
 	library := filepath.Join(r.dir, "liblingqu-dcmi.so")

@@ -20,7 +20,8 @@ func switchStatus(name string, code int32) error {
 	case 0:
 		return nil
 	case tooManyProcesses, tooManySubscriptions:
-		meaning = ascend.StatusInUse
+		// StatusInUse would say that this process has its subscription.
+		return fmt.Errorf("%s returned %d, too many processes or subscriptions: %w", name, code, meaning)
 	case int32(ascend.StatusUnsupported):
 		meaning = ascend.StatusUnsupported
 	}
