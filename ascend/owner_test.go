@@ -156,6 +156,21 @@ func TestOwnerClosesWithoutWaitingForAHungCall(t *testing.T) {
 	})
 }
 
+func TestOwnerTellsHowLongEachCallSpentInTheDriver(t *testing.T) {
+	withOwner(t, func(t *testing.T, owner *ascend.Owner) {
+		took := map[string]time.Duration{}
+		owner.Observe(func(what string, d time.Duration) { took[what] = d })
+		_, release := startHang(t.Context(), owner)
+		queued := make(chan error)
+		go func() { queued <- owner.Do(t.Context(), "queued", succeed) }()
+		time.Sleep(3 * time.Second)
+		release()
+		if err := <-queued; err != nil || len(took) != 2 || took["probe"] != 3*time.Second || took["queued"] != 0 {
+			t.Errorf("got %v and the error %v", took, err)
+		}
+	})
+}
+
 func BenchmarkOwnerHandOff(b *testing.B) {
 	owner := ascend.NewOwner(nil)
 	defer owner.Close()

@@ -112,6 +112,8 @@ func (l *list) looksLike(other *list) bool {
 	})
 }
 
+const maxLoggedIDs = 8
+
 // logChanges logs the news in after. before is nil for a new resource.
 func logChanges(log logrus.FieldLogger, before, after *list) {
 	if before == nil {
@@ -120,16 +122,37 @@ func logChanges(log logrus.FieldLogger, before, after *list) {
 	if len(before.Devices) != len(after.Devices) {
 		log.WithField("devices", len(after.Devices)).Info("Published devices")
 	}
+	// The many shares of one chip change together, and get one line.
+	type change struct {
+		healthy bool
+		reason  string
+	}
+	var changes []change
+	changed := map[change][]DeviceID{}
 	for _, d := range after.Devices {
 		was := Device{Healthy: true}
 		if i, ok := before.index[d.ID]; ok {
 			was = before.Devices[i]
 		}
-		switch {
-		case !d.Healthy && (was.Healthy || was.Reason != d.Reason):
-			log.WithFields(logrus.Fields{"device": d.ID, "reason": d.Reason}).Warn("Device is unhealthy")
-		case d.Healthy && !was.Healthy:
-			log.WithField("device", d.ID).Info("Device is healthy again")
+		c := change{healthy: d.Healthy}
+		if !d.Healthy {
+			c.reason = d.Reason
+		}
+		if d.Healthy == was.Healthy && (d.Healthy || d.Reason == was.Reason) {
+			continue
+		}
+		if changed[c] == nil {
+			changes = append(changes, c)
+		}
+		changed[c] = append(changed[c], d.ID)
+	}
+	for _, c := range changes {
+		ids := changed[c]
+		entry := log.WithFields(logrus.Fields{"count": len(ids), "devices": ids[:min(len(ids), maxLoggedIDs)]})
+		if c.healthy {
+			entry.Info("Devices are healthy again")
+		} else {
+			entry.WithField("reason", c.reason).Warn("Devices are unhealthy")
 		}
 	}
 }
