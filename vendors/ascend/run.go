@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/framework"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
 	"github.com/berth/berth/vendors/ascend/internal/inject"
+	"github.com/berth/berth/vendors/ascend/internal/mirror"
 	"github.com/berth/berth/vendors/ascend/internal/node"
 	"github.com/berth/berth/vendors/ascend/internal/statefile"
 	"github.com/berth/berth/vendors/ascend/internal/status"
@@ -100,6 +101,7 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 	p := &plugin{node: n, injector: injector, log: opts.Log}
 	tasks.Go(func() { n.Run(nodeCtx) })
 	tasks.Go(func() { p.followHost(nodeCtx, opts.Period) })
+	tasks.Go(func() { mirror.Run(nodeCtx, n, opts.HostRoot, opts.PodResourcesSocket, opts.Log) })
 	return framework.Run(ctx, mode.strategy(p), serving)
 }
 
