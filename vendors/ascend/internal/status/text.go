@@ -62,7 +62,7 @@ func (r Report) table(p *page) {
 	table := tabwriter.NewWriter(p, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "CHIP\tPHY\tLOGIC\tCARD\tPCI\tHEALTH\tSTATE\tPOLL")
 	for _, c := range r.Chips {
-		// The health column would only repeat the state of an unhealthy chip.
+		// The state of an unhealthy chip would only repeat its health.
 		state := either(c.Healthy, string(c.State), string(c.Reason))
 		fmt.Fprintf(table, "%s\t%d\t%d\t%d/%d\t%s\t%s\t%s\t%s\n", printable(string(c.Name)), c.PhysicalID, c.LogicID, c.CardID, c.Slot,
 			printable(cmp.Or(string(c.PCI), "-")), either(c.Healthy, "Healthy", "Unhealthy"), state, r.age(c.PolledAt))
