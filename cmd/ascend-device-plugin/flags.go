@@ -66,7 +66,7 @@ func (s *settings) flags() []cli.Flag {
 	o := &s.options
 	return []cli.Flag{
 		boolean("", "version", &s.version, "print the version and exit"),
-		text("", "simulate", &s.simulate, "serve the simulated node `PROFILE` instead of real chips"),
+		text("", "simulate", &s.simulate, "serve the simulated node `PROFILE`, a name or the path of a JSON file, instead of real chips"),
 		boolean("", "wait-for-npus", &o.WaitForNPUs, "without a driver or chips, idle and look again instead of exiting"),
 
 		boolean(modes, "volcanoType", &o.Volcano, "give each pod the chips that the Volcano scheduler wrote on it"),
