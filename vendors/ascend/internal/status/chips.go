@@ -109,6 +109,7 @@ func causes(s *node.State, c node.Chip) []cause {
 		{c.PolledAt.IsZero(), "unread", "its health could not be read yet", driverLog},
 		{c.SplitUnknown, "unread", "the driver has not told whether it is split into vNPUs", driverLog},
 		{dpus.Health == dpu.Unhealthy, "dpu", fmt.Sprintf("its network interfaces %v are down", dpus.Down), "check those interfaces and their cables"},
+		{c.Refusal != "", "other", "", "it returns by itself once that is over"},
 		{c.Stowed, "stowed", "it has failed before, and -autoStowing=false keeps it off the free list", "remove the node's label " + chipLabel},
 		{c.Report.Network.Unhealthy, "link", "its network link is listed as unhealthy", "check its cable, optics and switch port"},
 		{c.LinkStowed, "stowed", "its link has failed before, and -autoStowing=false keeps it listed as unhealthy", "remove the node's label " + linkLabel},

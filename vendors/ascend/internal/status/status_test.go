@@ -51,6 +51,7 @@ func TestRareCausesAreExplained(t *testing.T) {
 		"flagged dpu check":                         func(s *node.State, _ *node.Chip) { s.DPUs.Chips[0] = dpu.Chip{Health: dpu.Unhealthy} },
 		"flagged stowed remove the node's label hu": func(_ *node.State, c *node.Chip) { c.LinkStowed = true },
 		"unhealthy unlisted see":                    func(_ *node.State, c *node.Chip) { c.Healthy, c.Unlisted = false, true },
+		"draining other it returns":                 func(_ *node.State, c *node.Chip) { c.Refusal = "a change of mode" },
 		"unhealthy unread see":                      func(_ *node.State, c *node.Chip) { c.Healthy, c.SplitUnknown = false, true },
 		"unhealthy fault the plugin will reset it, but has to wait: busy": func(_ *node.State, c *node.Chip) {
 			c.Healthy, c.Refusal, c.Report, c.ResetBlocked = false, "fault", faulty, "busy"
