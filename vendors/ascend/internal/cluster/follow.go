@@ -52,6 +52,9 @@ type follower[T object] struct {
 	// replace and apply may get objects that the selector should have kept out.
 	replace func([]T)
 	apply   func(object T, deleted bool)
+	// cached, if set, takes a list from a proxy's cache, which may be old and
+	// partial. The list is then tried again, in the end once in each interval.
+	cached func([]T)
 	// live is told whether changes are arriving as they happen.
 	live func(bool)
 	// poll reads without a list, about once in each interval. If it is nil, the
@@ -156,7 +159,8 @@ func (f *follower[T]) run(ctx context.Context) {
 
 		backoff = min(max(2*backoff, firstRetry), lastRetry)
 		wait := backoff - rand.N(backoff/2)
-		if polling && !unreachable(err) && (err == nil || backoff == lastRetry || !f.hasWatched) {
+		if polling && !unreachable(err) && (err == nil || backoff == lastRetry || !f.hasWatched) ||
+			errors.Is(err, errCachedList) && backoff == lastRetry {
 			interval := f.interval()
 			wait = interval - interval/10 + rand.N(interval/5+1)
 		}
@@ -176,7 +180,10 @@ func (f *follower[T]) listAndWatch(ctx context.Context) error {
 	}
 	// An edge proxy hides a refused list behind its cache, and its watch then stays
 	// silent. A get still reaches the server.
-	if f.poll != nil && listed.Metadata.ResourceVersion == "" {
+	if listed.Metadata.ResourceVersion == "" && (f.poll != nil || f.cached != nil) {
+		if f.cached != nil {
+			f.cached(listed.Items)
+		}
 		return errCachedList
 	}
 	if f.poll == nil || len(listed.Items) > 0 || f.poll(ctx) != nil {

@@ -36,9 +36,18 @@ func (l *Link) Pods() (pods []Pod, current bool) {
 }
 
 // ListPods asks the server for this node's pods, and returns them oldest first.
-// It waits out throttling, for at most 10 s.
+// It waits out throttling, for at most 10 s. An answer from an edge proxy's cache
+// is an error, and its pods go to [Link.Pods].
 func (l *Link) ListPods(ctx context.Context) ([]Pod, error) {
 	listed, err := call[list[podObject]](ctx, l.pods.follower.request().MaxRetries(10), nil)
+	if err == nil && listed.Metadata.ResourceVersion == "" {
+		err = errCachedList
+		if _, current := l.Pods(); current {
+			l.pods.follower.refresh() // The watch may have fallen silent.
+		} else {
+			l.pods.merge(listed.Items)
+		}
+	}
 	if err != nil {
 		return nil, fmt.Errorf("listing the node's pods: %w", err)
 	}
@@ -114,7 +123,7 @@ func newPods(l *Link, cfg Config) *pods {
 	p.follower = &follower[podObject]{
 		api: l.api, task: "reading the node's pods",
 		from: target{resource: "pods"}, selector: fields.OneTermEqualSelector("spec.nodeName", cfg.Node),
-		replace: p.replace, apply: p.apply, live: p.setLive,
+		replace: p.replace, apply: p.apply, cached: p.merge, live: p.setLive,
 		interval: every(cmp.Or(cfg.Poll, repairPoll)), again: make(chan struct{}, 1),
 	}
 	l.followers = append(l.followers, p.follower)
@@ -166,6 +175,13 @@ func (p *pods) replace(objects []podObject) {
 		p.prune()
 		return news || len(gone) > 0
 	})
+}
+
+// merge drops no pod for being absent, and keeps the newer version of each.
+func (p *pods) merge(objects []podObject) {
+	for _, o := range objects {
+		p.apply(o, false)
+	}
 }
 
 func (p *pods) apply(o podObject, deleted bool) {

@@ -2,6 +2,8 @@ package cluster
 
 import (
 	"errors"
+	"net/http"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -217,5 +219,43 @@ func TestServerThatForbidsEverythingWhileStartingIsWatchedAgain(t *testing.T) {
 		r.Delete(r.stored())
 		pass(0)
 		r.expect(nil, nil)
+	})
+}
+
+func TestPodsFromAnEdgeCacheAreUsedButNotCurrent(t *testing.T) {
+	scenario(t, func(r *rig) {
+		r.addPod("a")
+		edge, lists := r.behindEdge(), atomic.Int32{}
+		r.transport = serveInMemory(r.T, http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+			if request.URL.Path == "/api/v1/pods" {
+				lists.Add(1)
+			}
+			edge.ServeHTTP(w, request)
+		}))
+		r.start()
+		r.stop()
+		r.Intercept(func(request apitest.Request) error {
+			if request.Resource == "pods" {
+				return apierrors.NewServiceUnavailable("staged")
+			}
+			return nil
+		})
+		r.start()
+		r.addPod("b")
+		pass(time.Minute)
+		r.expectPods(false, "a")
+		lists.Store(0)
+		if pass(time.Hour); lists.Load() > 80 {
+			r.Errorf("%d requests for pods in an hour", lists.Load())
+		}
+		r.Intercept(nil)
+		pass(time.Minute)
+		r.expectPods(true, "a", "b")
+
+		edge.SetOnline(false)
+		_, err := r.link.ListPods(r.Context())
+		r.equal("a direct list failed", err != nil, true)
+		pass(time.Second)
+		r.expectPods(false, "a", "b")
 	})
 }
