@@ -36,6 +36,8 @@ type Chip struct {
 	VNPUs []VNPU
 	// SplitUnknown is set until VNPUs has been read. Such a chip may be split.
 	SplitUnknown bool
+	// SplitStale is set if the latest try to read VNPUs has failed.
+	SplitStale bool
 	// Unlisted is set when the driver has stopped listing the chip. Its Address
 	// may now be another chip's.
 	Unlisted bool

@@ -156,7 +156,8 @@ func (s *scan) describe(chip *Chip) {
 
 func (s *scan) partition(chip *Chip) {
 	var split Partition
-	if len(s.inv.Family.Traits().Templates) == 0 || ask(s, chip.Address, "vNPUs", optional(Driver.Partition), &split) {
+	chip.SplitStale = len(s.inv.Family.Traits().Templates) > 0 && !ask(s, chip.Address, "vNPUs", optional(Driver.Partition), &split)
+	if !chip.SplitStale {
 		chip.VNPUs, chip.SplitUnknown, chip.Cores = split.VNPUs, false, cmp.Or(split.Cores, chip.Cores)
 	}
 }

@@ -51,8 +51,8 @@ func (p Procedure) Unused(ctx context.Context, g Group) error {
 }
 
 // Start takes the group down, in band with up to four tries and then out of band.
-// It looks for processes before every call. nil means that the chips may be
-// booting, which is also so if a call has not returned.
+// It looks for processes before every call, and does not return while one is still
+// in the driver, unless ctx ends. nil means that the chips may be booting.
 func (p Procedure) Start(ctx context.Context, g Group) error {
 	var err error
 	for try := range 4 {
@@ -63,7 +63,7 @@ func (p Procedure) Start(ctx context.Context, g Group) error {
 			return err
 		}
 		err = p.call(ctx, "reset in band", func(d ascend.Driver) error { return d.Reset(g.Target.Address, ascend.InBand) })
-		if err == nil || errors.Is(err, context.DeadlineExceeded) {
+		if err == nil {
 			return nil
 		}
 	}
@@ -126,10 +126,19 @@ func (p Procedure) AwaitBoot(ctx context.Context, g Group, limit time.Duration) 
 	return nil
 }
 
+// call waits out a call that overruns, and takes it to have worked: the chips
+// must not be handed back while it may still take them down.
 func (p Procedure) call(ctx context.Context, what string, f func(ascend.Driver) error) error {
-	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	limited, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
-	return p.Owner.Do(ctx, what, f)
+	if err := p.Owner.Do(limited, what, f); !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	for {
+		if _, _, stuck := p.Owner.Stuck(); !stuck || p.pause(ctx, 1) != nil {
+			return ctx.Err()
+		}
+	}
 }
 
 func (p Procedure) pause(ctx context.Context, beats int) error {

@@ -105,6 +105,17 @@ func TestEachResetIsJudgedAlone(t *testing.T) {
 	})
 }
 
+func TestStartOutlastsACallThatHangs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newNode(t, "910", 0)
+		time.AfterFunc(time.Hour, n.Hang(sim.CallReset, sim.AllChips))
+		err := reset.Procedure{Owner: n.owner, Beat: time.Second}.Start(t.Context(), n.group(t, 1))
+		if err != nil || len(n.Resets()) != 1 {
+			t.Errorf("it returned %v after %d resets", err, len(n.Resets()))
+		}
+	})
+}
+
 func TestBootWaitOutlastsErrorsUntilItsLimit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n := newNode(t, "910", 0)

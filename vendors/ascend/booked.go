@@ -71,7 +71,7 @@ func (b *booked) resources(s *node.State) []framework.Resource {
 	chips := make([]volcano.Chip, len(s.Chips))
 	for i, chip := range s.Chips {
 		chips[i] = volcano.Chip{ID: chip.Physical, Healthy: chip.Healthy, Size: b.mode.pool.size(chip)}
-		if !chip.Healthy {
+		if chip.Refusal != "" {
 			chips[i].Reason = fmt.Sprintf("chip %s: %s", s.Names.Chip(chip.Physical), chip.Refusal)
 		}
 	}
@@ -226,7 +226,10 @@ func (b *booked) newOrder(r framework.Request, pod volcano.Candidate, kubelet po
 			Owner: ledger.OwnerOf(pod.Pod), At: time.Now(), ListedBy: kubelet,
 		})
 	}
-	return o, b.node.Check(o.grants, o.vet)
+	if err = b.node.Check(o.grants, o.vet); err != nil && b.mode.dynamic {
+		err = fmt.Errorf("%s: %w", wordNoChip, err)
+	}
+	return o, err
 }
 
 // vet makes sure that the booked chips have room beside what other pods hold.

@@ -27,23 +27,41 @@ func (d *direct) Watch(ctx context.Context, publish func([]framework.Resource)) 
 
 func (d *direct) resources(s *node.State) []framework.Resource {
 	var resources []framework.Resource
-	for _, chip := range s.Chips {
-		units := d.mode.units(chip)
-		for _, u := range units {
-			name := framework.ResourceName(u.of.Resource)
-			i := slices.IndexFunc(resources, func(r framework.Resource) bool { return r.Name == name })
-			if i < 0 {
-				i, resources = len(resources), append(resources, framework.Resource{Name: name, Socket: u.of.Type})
+	add := func(name framework.ResourceName, device framework.Device) {
+		i := slices.IndexFunc(resources, func(r framework.Resource) bool { return r.Name == name })
+		if i < 0 {
+			i, resources = len(resources), append(resources, framework.Resource{Name: name})
+			if ascend.Resource(name) == s.Names.Resource {
+				resources[i].Socket = s.Names.Type // A custom name does not change it.
 			}
+		}
+		resources[i].Devices = append(resources[i].Devices, device)
+	}
+	unread := map[ascend.PhysicalID]bool{}
+	for _, grant := range s.Grants {
+		if grant.Device != nil {
+			unread[grant.Device.Chip] = true
+		}
+	}
+	for _, chip := range s.Chips {
+		delete(unread, chip.Physical)
+		for _, u := range d.mode.units(chip) {
 			device := framework.Device{ID: u.id(), Healthy: chip.Healthy, NUMANodes: s.Wiring.NUMA[chip.Physical]}
-			// A chip that is left to its jobs must not draw others to its free parts.
-			if chip.Refusal != "" && len(units) > 1 && s.OwnersKnown && !u.held(s) {
+			// A chip that is left to its jobs must not draw others to its free IDs.
+			if chip.Refusal != "" && s.OwnersKnown && !u.held(s) {
 				device.Healthy = false
 			}
 			if !device.Healthy {
 				device.Reason = chip.Refusal
 			}
-			resources[i].Devices = append(resources[i].Devices, device)
+			add(framework.ResourceName(u.of.Resource), device)
+		}
+	}
+	// A pod keeps its IDs if their chip could not be read at start, or the next
+	// kubelet restart would kill it.
+	for _, grant := range s.Grants {
+		if grant.Device != nil && unread[grant.Device.Chip] && !d.mode.Placeholders(grant.Resource) {
+			add(grant.Resource, framework.Device{ID: grant.ID, Healthy: true})
 		}
 	}
 	return resources

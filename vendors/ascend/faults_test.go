@@ -259,6 +259,26 @@ func TestTablesReloadAndTheLastGoodOneStays(t *testing.T) {
 	r.api.SetMode(apitest.Up)
 }
 
+func TestATakeoverSparesRunningJobsUntilTheClustersTableIsRead(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "910B").withAPI()
+	r.start(res910)
+	r.run("job", nil, taking(res910, ids910(0, 1, 2)...))
+	r.takeOver(func() {
+		must(t, os.RemoveAll(r.path("config")))
+		r.putConfigMap("mindx-dl-fault-config", map[string]string{"faultCode.json": faultTable})
+		r.api.SetMode(apitest.Refuse)
+		r.raise(0, codeHarmless)
+		r.raise(1, codeSeparate)
+		r.raise(3, codeHarmless)
+	})
+	equal(t, "unhealthy in the first list", unhealthy(r.list(res910, nil)), ids910(3))
+	r.raise(2, codeSeparate)
+	r.awaitUnhealthy(res910, ids910(2, 3)...)
+	r.api.SetMode(apitest.Up)
+	r.awaitUnhealthy(res910, ids910(1, 2)...)
+}
+
 func TestMissingTableIsAnnounced(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "910B").withAPI()

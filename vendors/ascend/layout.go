@@ -32,7 +32,8 @@ func (u unit) id() framework.DeviceID { return framework.DeviceID(u.name) }
 
 func (u unit) held(s *node.State) bool {
 	key := ledger.Key{Resource: framework.ResourceName(u.of.Resource), ID: u.id()}
-	return slices.ContainsFunc(s.Grants, func(g ledger.Grant) bool { return g.Key == key })
+	_, found := slices.BinarySearchFunc(s.Grants, key, func(g ledger.Grant, key ledger.Key) int { return g.Compare(key) })
+	return found
 }
 
 // preset offers each chip whole or, if it is split, as its vNPUs.

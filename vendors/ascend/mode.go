@@ -4,11 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/berth/berth/ascend"
 	"github.com/berth/berth/framework"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
+	"github.com/berth/berth/vendors/ascend/internal/ledger"
 	"github.com/berth/berth/vendors/ascend/internal/node"
 	"github.com/berth/berth/vendors/ascend/internal/softshare"
 	"github.com/berth/berth/vendors/ascend/internal/volcano"
@@ -21,6 +23,8 @@ type mode struct {
 	pool  pool
 	names ascend.Names
 	base  string
+	// dynamic says that IDs are AI cores, and shares that they are parts of a chip.
+	dynamic, shares bool
 }
 
 // chooseMode is the one place where the mode flags meet the hardware.
@@ -35,7 +39,7 @@ func chooseMode(inv ascend.Inventory, names ascend.Names, opts Options) (mode, e
 		if !slices.ContainsFunc(inv.Chips, func(c ascend.Chip) bool { return c.Cores > 0 }) {
 			return m, errors.New("-presetVirtualDevice=false counts AI cores, and the driver does not tell how many a chip has")
 		}
-		m.pool = corePool{}
+		m.pool, m.dynamic = corePool{}, true
 
 	case opts.SoftShareDir != "":
 		if !traits.SoftShare {
@@ -45,7 +49,7 @@ func chooseMode(inv ascend.Inventory, names ascend.Names, opts Options) (mode, e
 		if err != nil {
 			return m, err
 		}
-		m.layout, m.pool = quotas{preset{names}}, &quotaPool{names: names, store: store}
+		m.layout, m.pool, m.shares = quotas{preset{names}}, &quotaPool{names: names, store: store}, true
 
 	case opts.Shares > 1 && traits.Replicas:
 		if opts.Volcano {
@@ -54,7 +58,7 @@ func chooseMode(inv ascend.Inventory, names ascend.Names, opts Options) (mode, e
 		if slices.ContainsFunc(inv.Chips, func(c ascend.Chip) bool { return len(c.VNPUs) > 0 }) {
 			return m, errors.New("-shareDevCount cannot be used while a chip is split into vNPUs")
 		}
-		m.layout = replicas{names, opts.Shares, opts.PackShares}
+		m.layout, m.shares = replicas{names, opts.Shares, opts.PackShares}, true
 
 	case opts.MixedInsert:
 		unnamed := func(p ascend.Product) bool { _, ok := names.ForProduct(p); return !ok }
@@ -114,6 +118,17 @@ func (m mode) Resolve(inv ascend.Inventory, resource framework.ResourceName, ids
 		}
 	}
 	return pairs
+}
+
+func (m mode) Fits(g ledger.Grant) bool {
+	switch resource := ascend.Resource(g.Resource); {
+	case resource == ascend.CoreResource:
+		return m.dynamic
+	case resource != m.names.Resource:
+		return true
+	}
+	number, _, share := strings.Cut(strings.TrimPrefix(string(g.ID), m.names.Prefix), "-")
+	return !m.dynamic && share == m.shares && (m.pool != nil || number == strconv.Itoa(int(g.Device.Chip)))
 }
 
 func (m mode) Entries(s *node.State, chip node.Chip) []node.Entry {

@@ -20,10 +20,11 @@ import (
 // decides the steps; how they interleave with the plugin's own work is left to chance.
 type model struct {
 	*rig
-	random   *rand.Rand
-	resource framework.ResourceName
-	faults   map[ascend.PhysicalID]ascend.FaultCode
-	apiDown  bool
+	random     *rand.Rand
+	resource   framework.ResourceName
+	faults     map[ascend.PhysicalID]ascend.FaultCode
+	everFaulty map[ascend.PhysicalID]bool
+	apiDown    bool
 
 	mu sync.Mutex
 	// holds are the devices that the containers of each running pod were given.
@@ -34,6 +35,7 @@ type model struct {
 
 func newModel(r *rig, resource framework.ResourceName, seed uint64) *model {
 	m := &model{rig: r, random: rand.New(rand.NewPCG(seed, 0)), resource: resource, faults: map[ascend.PhysicalID]ascend.FaultCode{}, holds: map[*pod][]ascend.Device{}}
+	m.everFaulty = map[ascend.PhysicalID]bool{}
 	r.wrap = func(d ascend.Driver) ascend.Driver { return watched{d, m} }
 	r.start(resource)
 	return m
@@ -80,8 +82,11 @@ func (m *model) holders(chip ascend.PhysicalID) (pods []*pod) {
 	return pods
 }
 
-// try admits a pod. It may be refused, but must not get what another has.
+// try admits a pod. It must not get what another has, and may be refused only
+// for a reason.
 func (m *model) try(notes annotations, size int, on ascend.PhysicalID) {
+	// Faults take a moment to end, and resets withdraw neighbours.
+	deserved := notes != nil && len(m.holders(on)) == 0 && !m.everFaulty[on] && !m.opts.HotReset
 	containers := []kubelettest.Container{app(m.resource, size)}
 	switch m.random.IntN(4) {
 	case 0:
@@ -91,6 +96,9 @@ func (m *model) try(notes annotations, size int, on ascend.PhysicalID) {
 	}
 	p := m.bind(fmt.Sprint("job-", m.uids), notes, containers...)
 	if err := p.admit(); err != nil {
+		if deserved && strings.Contains(err.Error(), "Allocate failed due to rpc error") {
+			m.t.Errorf("pod %s was refused the sound and idle chip %d: %v", p.Name, on, err)
+		}
 		p.grants = nil
 		p.end()
 		return
@@ -139,7 +147,7 @@ func (m *model) toggleFault(codes ...ascend.FaultCode) {
 		delete(m.faults, chip)
 		return
 	}
-	m.faults[chip] = codes[m.random.IntN(len(codes))]
+	m.faults[chip], m.everFaulty[chip] = codes[m.random.IntN(len(codes))], true
 	m.raise(chip, m.faults[chip])
 }
 
@@ -291,5 +299,8 @@ func TestNoRaceResetsAHeldChip(t *testing.T) {
 			m.endOne()
 		}
 		m.awaitResets(3)
+		if m.admitted < 5 {
+			t.Errorf("only %d pods were admitted", m.admitted)
+		}
 	})
 }

@@ -214,14 +214,35 @@ func TestAnA3IsLeftToAThirdPartyAndThenToTheOperator(t *testing.T) {
 
 func TestNoResetWithoutAStateFile(t *testing.T) {
 	t.Parallel()
-	r := resetRig(t, "910B")
-	r.write("state/state.json", `{"version":2}`)
+	for _, text := range []string{`{"version":2}`, `{"version":1,"sta`} {
+		r := resetRig(t, "910B")
+		r.write("state/state.json", text)
+		r.raise(1, codeRestart)
+		r.start(res910)
+		r.noReset("The reset has to wait")
+		r.awaitUnhealthy(res910, ids910(1)...)
+		r.halt(res910)
+		must(t, os.RemoveAll(r.path("state")))
+		r.start(res910)
+		r.awaitResets(1)
+	}
+}
+
+func TestARebootEndsAResetInProgress(t *testing.T) {
+	t.Parallel()
+	r := resetRig(t, "910")
+	r.write("state/state.json", `{"version":1,"state":{"bootID":"earlier","resets":{"running":{"faulty":[1],"members":[0,1,2,3]}}}}`)
+	equal(t, "unhealthy in the first list", unhealthy(r.start(res910)), nil)
+}
+
+func TestNoResetUntilTheKubeletHasBeenTold(t *testing.T) {
+	t.Parallel()
+	r := resetRig(t, "910")
+	r.start(res910)
+	must(t, r.kubelet.SetFaults(kubelettest.Faults{RefuseRegister: true}))
+	must(t, r.kubelet.CloseStream(res910))
 	r.raise(1, codeRestart)
-	r.start(res910)
-	r.noReset("The reset has to wait")
-	r.awaitUnhealthy(res910, ids910(1)...)
-	r.halt(res910)
-	must(t, os.RemoveAll(r.path("state")))
-	r.start(res910)
+	r.noReset("withdrawn for a reset")
+	must(t, r.kubelet.SetFaults(kubelettest.Faults{}))
 	r.awaitResets(1)
 }

@@ -48,7 +48,7 @@ func TestPresetVNPUsFollowTheHardware(t *testing.T) {
 	must(t, r.kubelet.AwaitGone(r.ctx(), res910+"-16c"))
 	r.list(res910, func(l kubelettest.List) bool { return len(l.Devices) == 6 })
 	p.end()
-	r.rounds(3)
+	r.rounds(80) // Longer than the grace period of vNPUs that are made on demand.
 	equal(t, "destructions", r.chips.Calls(sim.CallDestroyVNPU), 0)
 }
 
@@ -108,6 +108,7 @@ func TestVNPUsAreCreatedForPodsAndDestroyedAfterThem(t *testing.T) {
 	p.end()
 	r.run("next", cores("0-vir04"), app(resCores, 4)).end()
 	r.awaitVNPUs(0, 1)
+	r.awaitEvent("VNPUOfUnknownOrigin")
 	equal(t, "what is left", r.chips.VNPUs(0), []ascend.VNPU{handMade})
 	wantError(t, r.bind("whole", cores("0"), app(resCores, 8)).admit(), "NoNPUResource")
 }
@@ -188,6 +189,42 @@ func TestNothingIsDestroyedWhileTheStateCannotBeSaved(t *testing.T) {
 	equal(t, "vNPUs", len(r.chips.VNPUs(0)), 1)
 	must(t, os.Remove(r.path("state/state.json.new")))
 	r.awaitVNPUs(0, 0)
+}
+
+func TestAVNPUThatNoScanHasSeenIsStillOurs(t *testing.T) {
+	t.Parallel()
+	r := startDynamic(t)
+	undo := r.chips.Fail(sim.CallPartition, 0, ascend.StatusInternal)
+	p := r.run("job", cores("0-vir04"), app(resCores, 4))
+	equal(t, "real devices", p.annotations()[keyReal], "Ascend310P-4c-100-0_0")
+	r.rounds(2)
+	p.end()
+	r.rounds(5)
+	undo()
+	r.awaitVNPUs(0, 0)
+}
+
+func TestCreationIsTriedAgainOnceLeftoversAreGone(t *testing.T) {
+	t.Parallel()
+	r := startDynamic(t)
+	r.run("old", cores("0-vir01"), app(resCores, 1)).end()
+	undo := r.chips.Fail(sim.CallCreateVNPU, 0, ascend.StatusInUse)
+	admitted, p := make(chan error), r.bind("new", cores("0-vir02"), app(resCores, 2))
+	go func() { admitted <- p.admit() }()
+	r.eventually("a refusal", func() bool { return r.chips.Calls(sim.CallCreateVNPU) == 2 })
+	r.rounds(1)
+	undo()
+	must(t, <-admitted)
+	equal(t, "vNPUs", len(r.chips.VNPUs(0)), 1)
+}
+
+func TestAChipThatIsLeftToItsJobOffersNoMoreCores(t *testing.T) {
+	t.Parallel()
+	r := startDynamic(t)
+	r.run("job", cores("1-vir02"), taking(resCores, named("npu-core-", 0, 1)...))
+	r.raise(1, codePreSeparate)
+	r.awaitUnhealthy(resCores, named("npu-core-", 10, 11, 12, 13, 14, 15)...)
+	wantError(t, r.bind("next", cores("1-vir02"), app(resCores, 2)).admit(), "NoNPUResource")
 }
 
 func TestACrashWhileCreatingLeaksNothing(t *testing.T) {

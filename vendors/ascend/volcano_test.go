@@ -9,6 +9,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/ascend"
 	"github.com/berth/berth/ascend/sim"
@@ -282,4 +283,54 @@ func TestA5BookingsAreByLogicID(t *testing.T) {
 		r.chips.Raise(4, sim.Fault{Code: codeSeparate})
 	})
 	equal(t, "unhealthy", unhealthy(r.list(resA5, nil)), named("npu-", 1))
+	r.eventually("physical IDs", func() bool { return p.annotations()[keyReal] == "npu-3,npu-4" })
+	equal(t, "configuration", p.annotations()["ascend.kubectl.kubernetes.io/ascend-npu-configuration"], config)
+}
+
+func TestPodsFromBeforeAChangeOfModeKeepTheirChips(t *testing.T) {
+	t.Parallel()
+	r := startVolcano(t, "910B")
+	booked := r.run("booked", booking(1, 4), taking(res910, ids910(0)...))
+	r.opts.Volcano = false
+	equal(t, "unhealthy", unhealthy(r.restart(res910)), ids910(4))
+	_, err := r.kubelet.Allocate(r.ctx(), res910, ids910(4)...)
+	wantError(t, err, "before a change of mode")
+	booked.end()
+	r.awaitUnhealthy(res910)
+
+	r.run("plain", nil, as(kubelettest.Init, taking(res910, ids910(1, 2)...)), taking(res910, ids910(1)...)).await(keyReal)
+	r.takeOver(func() { r.opts.Volcano = true })
+	r.awaitPublished(res910, joined(ids910(0, 3, 4, 5, 6, 7)))
+	r.list(res910, nil)
+	wantError(t, r.bind("clash", booking(2, 2), app(res910, 1)).admit(), "in use by pod default/plain")
+	r.run("next", booking(3, 3), app(res910, 1))
+}
+
+func TestNoChipIsGivenOutWhileAPodsChipsCannotBeTold(t *testing.T) {
+	t.Parallel()
+	r := startVolcano(t, "910B")
+	p := r.run("job", booking(1, 4), app(res910, 1))
+	r.takeOver(func() {
+		p.edit(func(p *corev1.Pod) { p.Annotations[keyReal], p.Annotations[string(res910)] = "?", "?" })
+	})
+	r.list(res910, nil)
+	r.awaitEvent("ChipsOfPodUnknown")
+	wantError(t, r.bind("next", booking(2, 4), app(res910, 1)).admit(), "cannot tell which chips pod default/job holds")
+	p.edit(func(p *corev1.Pod) { p.Annotations[keyReal] = "Ascend910-4" })
+	r.run("other", booking(3, 5), app(res910, 1))
+}
+
+func TestAPodThatIsReplacedDuringItsAdmissionFails(t *testing.T) {
+	t.Parallel()
+	r := startVolcano(t, "910B")
+	p := r.bind("job", booking(1, 4), app(res910, 1))
+	r.api.Intercept(func(request apitest.Request) error {
+		if request.Verb == "patch" && request.Resource == "pods" {
+			r.api.Intercept(nil)
+			r.api.Put(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: p.Namespace, Name: p.Name, UID: "other"}})
+		}
+		return nil
+	})
+	wantError(t, p.admit(), "the pod is gone")
+	equal(t, "the namesake's annotations", p.annotations(), nil)
 }

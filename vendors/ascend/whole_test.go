@@ -303,6 +303,21 @@ func TestLateChipsAndFailingQueries(t *testing.T) {
 	equal(t, "lists sent", r.kubelet.Lists()[res910].Serial, serial)
 }
 
+func TestAPodKeepsItsIDIfItsChipCannotBeReadAtStart(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "910B")
+	r.start(res910)
+	p := r.run("job", nil, as(kubelettest.Init, taking(res910, ids910(3)...)), taking(res910, ids910(3)...))
+	r.chips.Fail(sim.CallPhysicalID, 3, ascend.StatusInternal)
+	r.restart(res910)
+	must(t, r.kubelet.Restart())
+	r.list(res910, nil)
+	equal(t, "killed", r.kubelet.Readmit(), nil)
+	r.rounds(5)
+	p.end()
+	r.list(res910, func(l kubelettest.List) bool { return len(l.Devices) == 7 })
+}
+
 func TestDriverThatNeverComesUpEndsTheStart(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "910B")

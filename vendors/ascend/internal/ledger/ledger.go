@@ -25,6 +25,11 @@ type Key struct {
 	ID       framework.DeviceID     `json:"id"`
 }
 
+// Compare orders keys by resource, and then by ID.
+func (k Key) Compare(other Key) int {
+	return cmp.Or(cmp.Compare(k.Resource, other.Resource), cmp.Compare(k.ID, other.ID))
+}
+
 // Owner is as much as is known of a grant's pod, which at first may be nothing.
 type Owner struct {
 	UID       cluster.PodUID `json:"uid,omitempty"`
@@ -100,9 +105,7 @@ func New(saved []Grant) *Ledger {
 
 // Grants returns a copy of all grants, sorted by key.
 func (l *Ledger) Grants() []Grant {
-	return slices.SortedFunc(maps.Values(l.grants), func(a, b Grant) int {
-		return cmp.Or(cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.ID, b.ID))
-	})
+	return slices.SortedFunc(maps.Values(l.grants), func(a, b Grant) int { return a.Compare(b.Key) })
 }
 
 // Enter records an allocation. That the kubelet hands out an ID proves that any

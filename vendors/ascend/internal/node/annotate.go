@@ -81,6 +81,9 @@ func (n *Node) annotations(s *State, pod cluster.Pod, grants []ledger.Grant, boo
 			text = mindcluster.JoinNames(given)
 			right = !slices.ContainsFunc(devices, func(d ascend.Device) bool { return !slices.Contains(recorded, d) }) &&
 				(booked == nil || len(recorded) == len(devices))
+			if physical := s.respelt(pod, recorded); right && physical != "" {
+				want[mindcluster.RealDevicesAnnotation] = physical
+			}
 		}
 		if !right {
 			want[mindcluster.RealDevicesAnnotation] = text
@@ -100,6 +103,20 @@ func (n *Node) annotations(s *State, pod cluster.Pod, grants []ledger.Grant, boo
 	}
 	maps.DeleteFunc(want, func(key, value string) bool { return pod.Annotations[key] == value })
 	return want
+}
+
+// respelt returns a new record of the pod's devices if the present one has an A5's
+// logic IDs, which the scheduler would take from the physical names.
+func (s *State) respelt(pod cluster.Pod, recorded []ascend.Device) string {
+	written, _ := volcano.ParseReal(s.Names, pod.Annotations[mindcluster.RealDevicesAnnotation])
+	if !slices.ContainsFunc(recorded, func(d ascend.Device) bool { return !slices.Contains(written, d) }) {
+		return ""
+	}
+	var names []ascend.DeviceName
+	for _, device := range recorded {
+		names = append(names, s.Names.Device(device))
+	}
+	return mindcluster.JoinNames(names)
 }
 
 // realName names a device for the scheduler, which counts a chip's vNPU groups.

@@ -22,8 +22,13 @@ type faultFacts struct {
 	sources *health.Sources
 	// revision is that of the ConfigMap that sources has.
 	revision int
-	tracker  *health.Tracker
-	stowing  health.Stowing
+	// tablesAsked says that the ConfigMap has been read, by any run of the plugin.
+	tablesAsked bool
+	// misjudged are the chips that were found unusable at start, for want of a
+	// table that the cluster may have. Another plugin has let their jobs run.
+	misjudged map[ascend.PhysicalID]bool
+	tracker   *health.Tracker
+	stowing   health.Stowing
 	// polled is when this process last read each chip's health.
 	polled map[ascend.PhysicalID]time.Time
 	// switches is nil until the switch chips have answered.
@@ -32,7 +37,10 @@ type faultFacts struct {
 }
 
 func newFaultFacts(tableDir string, saved Saved) faultFacts {
-	return faultFacts{sources: health.NewSources(tableDir, saved.Tables), stowing: saved.Stowing, polled: map[ascend.PhysicalID]time.Time{}}
+	return faultFacts{
+		sources: health.NewSources(tableDir, saved.Tables), stowing: saved.Stowing, tablesAsked: saved.TablesAsked,
+		polled: map[ascend.PhysicalID]time.Time{},
+	}
 }
 
 // readFaultConfig takes in a new version of the ConfigMap of fault tables.
@@ -42,7 +50,9 @@ func (n *Node) readFaultConfig(now time.Time) {
 		if config.Revision != n.faults.revision && config.Found && n.faults.sources.SetConfigMap(config.Data) {
 			n.configure(now)
 		}
-		n.faults.revision = config.Revision
+		if n.faults.revision = config.Revision; config.Revision > 0 {
+			n.faults.tablesAsked, n.faults.misjudged = true, nil
+		}
 	}
 	n.report(topicTables, n.faults.sources.Problems()...)
 	switch {
@@ -54,7 +64,20 @@ func (n *Node) readFaultConfig(now time.Time) {
 	}
 }
 
+// noteMisjudged follows the first poll.
+func (n *Node) noteMisjudged() {
+	if n.link == nil || n.faults.tablesAsked || n.faults.sources.Origin(health.FaultCodes) != health.BuiltIn {
+		return
+	}
+	n.faults.misjudged = map[ascend.PhysicalID]bool{}
+	for _, chip := range n.inventory.Chips {
+		usable, _ := n.faults.tracker.Report(chip.Physical).Verdict(health.Use{InUse: true})
+		n.faults.misjudged[chip.Physical] = !usable
+	}
+}
+
 func (n *Node) configure(now time.Time) {
+	n.faults.misjudged = nil
 	n.faults.tracker.Configure(n.tables(), now)
 	n.log.WithField("origins", n.origins()).Info("The fault tables have changed")
 }

@@ -38,6 +38,8 @@ type Mode interface {
 	Placeholders(framework.ResourceName) bool
 	// Resolve is [ledger.Resolver.Resolve].
 	Resolve(inv ascend.Inventory, resource framework.ResourceName, ids []framework.DeviceID, pod *cluster.Pod) map[framework.DeviceID]ascend.Device
+	// Fits reports whether a grant with a known device can be one of this mode.
+	Fits(ledger.Grant) bool
 	// Entries are the names under which MindCluster knows a chip.
 	Entries(*State, Chip) []Entry
 }
@@ -129,6 +131,8 @@ type facts struct {
 	bootID    string
 	// unsaved is set while the state file cannot be written.
 	unsaved bool
+	// lostUntil is when records that could not be loaded stop mattering.
+	lostUntil time.Time
 }
 
 // New loads the saved state. It fails only if the API server's settings are
@@ -147,7 +151,9 @@ func New(config Config) (*Node, error) {
 	if err := n.connect(saved.Published); err != nil {
 		return nil, err
 	}
-	n.report(topicLoad, texts(loadErr)...)
+	if n.report(topicLoad, texts(loadErr)...); loadErr != nil {
+		n.lostUntil = time.Now().Add(lossWait)
+	}
 	return n, nil
 }
 
@@ -289,7 +295,7 @@ func (n *Node) restore(saved Saved) {
 	n.owners.ledger = ledger.New(saved.Grants)
 	n.vnpus = saved.VNPUs
 	n.fabric.ranks = a5.New(a5.Config{Root: n.config.HostRoot, Layout: n.config.EIDLayout})
-	n.published = publishFacts{memo: saved.Published, since: time.Now()}
+	n.published = publishFacts{memo: saved.Published}
 	n.cordons = saved.Cordons
 	n.restoreResets(saved)
 }

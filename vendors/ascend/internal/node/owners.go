@@ -30,6 +30,8 @@ type ownerFacts struct {
 	confirmed bool
 	// socketMissing says that the last look found no pod-resources socket.
 	socketMissing bool
+	// sawPods says that the last look had a current view of the pods.
+	sawPods bool
 	// admitting is the pod between Enter and Annotate.
 	admitting cluster.PodUID
 }
@@ -79,7 +81,7 @@ func (n *Node) RefreshOwners(ctx context.Context, pods []cluster.Pod) ledger.Evi
 		missing := errors.Is(listErr, fs.ErrNotExist)
 		e.NoSocket, n.owners.socketMissing = missing && n.owners.socketMissing, missing
 		n.owners.ledger.Reconcile(e, resolver{n.config.Mode, n.inventory})
-		n.owners.confirmed = listErr == nil && checkpointErr == nil
+		n.owners.confirmed, n.owners.sawPods = listErr == nil && checkpointErr == nil, e.PodsCurrent
 		n.report(topicOwners, texts(listErr, checkpointErr)...)
 	})
 	return e

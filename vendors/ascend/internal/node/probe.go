@@ -37,6 +37,7 @@ func (n *Node) firstProbe(ctx context.Context) {
 	n.fabric.monitor = newDPUMonitor(n.config.HostRoot)
 	n.subscribeAll(ctx, n.config.Inventory.Family.Traits())
 	n.driverTrouble(ctx, topicPoll, n.poll(ctx, everyChip)...)
+	n.update(n.noteMisjudged)
 	n.readNUMA(ctx)
 	n.readFabric(ctx)
 	n.complain(topicHardware, asErrors(n.config.Inventory.Problems)...)

@@ -13,12 +13,13 @@ import (
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
 )
 
-// tablesWait is how long the ConfigMap waits for the fault tables to be fetched.
-// An inherited escalation would end at once for want of its rule.
+// tablesWait is how long the ConfigMap waits for the fault tables, once the API
+// server answers. An inherited escalation would end at once for want of its rule.
 const tablesWait = 30 * time.Second
 
 type publishFacts struct {
-	memo  cluster.Memo
+	memo cluster.Memo
+	// since is when the node was first read.
 	since time.Time
 }
 
@@ -31,6 +32,7 @@ func (n *Node) publish(now time.Time) {
 		return
 	}
 	n.link.PublishNode(func(self cluster.Node) mindcluster.NodeMetadata {
+		n.published.since = cmp.Or(n.published.since, now)
 		if n.rankLevels(self.InternalIP) {
 			state = n.advance(now)
 		}
@@ -49,7 +51,7 @@ func (n *Node) publish(now time.Time) {
 		}
 		return metadata
 	})
-	if n.faults.revision > 0 || now.Sub(n.published.since) > tablesWait {
+	if n.faults.revision > 0 || !n.published.since.IsZero() && now.Sub(n.published.since) > tablesWait {
 		n.published.memo = n.link.PublishDeviceInfo(func(edits cluster.Edits) mindcluster.DeviceInfo {
 			if n.absorb(edits, now) {
 				state = n.advance(now)

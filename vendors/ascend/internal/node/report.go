@@ -1,6 +1,7 @@
 package node
 
 import (
+	"fmt"
 	"slices"
 	"time"
 
@@ -12,23 +13,25 @@ import (
 type Topic string
 
 const (
-	topicLoad     Topic = "StateNotLoaded"
-	topicSave     Topic = "StateNotSaved"
-	topicHardware Topic = "DriverQueryFailed"
-	topicPoll     Topic = "HealthNotRead"
-	topicEvents   Topic = "NoFaultEvents"
-	topicStuck    Topic = "DriverStuck"
-	topicTables   Topic = "FaultTableProblem"
-	topicNoTable  Topic = "NoFaultTable"
-	topicLinks    Topic = "LinkStateUnknown"
-	topicSwitches Topic = "SwitchesNotRead"
-	topicSetup    Topic = "DriverSetupFailed"
-	topicOwners   Topic = "HoldersUnknown"
-	topicVNPUs    Topic = "VNPUNotRemoved"
-	topicRanks    Topic = "RankTopologyProblem"
-	topicDPUs     Topic = "DPUProblem"
-	topicDPUsDown Topic = "DPUDown"
-	topicRAS      Topic = "RASFileProblem"
+	topicLoad      Topic = "StateNotLoaded"
+	topicSave      Topic = "StateNotSaved"
+	topicHardware  Topic = "DriverQueryFailed"
+	topicPoll      Topic = "HealthNotRead"
+	topicEvents    Topic = "NoFaultEvents"
+	topicStuck     Topic = "DriverStuck"
+	topicTables    Topic = "FaultTableProblem"
+	topicNoTable   Topic = "NoFaultTable"
+	topicLinks     Topic = "LinkStateUnknown"
+	topicSwitches  Topic = "SwitchesNotRead"
+	topicSetup     Topic = "DriverSetupFailed"
+	topicOwners    Topic = "HoldersUnknown"
+	topicVNPUs     Topic = "VNPUNotRemoved"
+	topicStrangers Topic = "VNPUOfUnknownOrigin"
+	topicUnmapped  Topic = "ChipsOfPodUnknown"
+	topicRanks     Topic = "RankTopologyProblem"
+	topicDPUs      Topic = "DPUProblem"
+	topicDPUsDown  Topic = "DPUDown"
+	topicRAS       Topic = "RASFileProblem"
 )
 
 // passing reports whether a topic's problems are too common on a sound node, or
@@ -106,4 +109,15 @@ func (n *Node) logChanges(previous, next *State) {
 		}
 	}
 	n.report(topicDPUsDown, down...)
+	n.report(topicStrangers, n.strangers(next)...)
+	var unknown []string
+	for _, grant := range next.Grants {
+		if !unmapped(grant) || !n.owners.sawPods {
+			continue
+		}
+		if pod, cached := grant.Owner.In(next.Pods); cached {
+			unknown = append(unknown, fmt.Sprintf("the annotations of pod %s/%s do not tell which chips it holds, so no other pod gets any", pod.Namespace, pod.Name))
+		}
+	}
+	n.report(topicUnmapped, slices.Compact(unknown)...)
 }

@@ -17,19 +17,23 @@ const (
 	saveDelay = 50 * time.Millisecond
 	// flushLimit is how long a slow disk may hold up an allocation.
 	flushLimit = 2 * time.Second
+	// lossWait is longer than a reset of which the record was lost can take.
+	lossWait = 5 * time.Minute
 )
 
 // Saved is what outlives the process. Every later release must be able to read it.
 type Saved struct {
-	BootID    string             `json:"bootID,omitempty"`
-	Grants    []ledger.Grant     `json:"grants,omitempty"`
-	VNPUs     vnpuRecords        `json:"vnpus,omitzero"`
-	Faults    health.State       `json:"faults,omitzero"`
-	Tables    health.SavedTables `json:"tables,omitempty"`
-	Stowing   health.Stowing     `json:"stowing,omitzero"`
-	Cordons   cordons            `json:"cordons,omitempty"`
-	Resets    reset.Records      `json:"resets,omitzero"`
-	Published cluster.Memo       `json:"published,omitzero"`
+	BootID string             `json:"bootID,omitempty"`
+	Grants []ledger.Grant     `json:"grants,omitempty"`
+	VNPUs  vnpuRecords        `json:"vnpus,omitzero"`
+	Faults health.State       `json:"faults,omitzero"`
+	Tables health.SavedTables `json:"tables,omitempty"`
+	// TablesAsked says that the cluster has been asked for its tables with success.
+	TablesAsked bool           `json:"tablesAsked,omitempty"`
+	Stowing     health.Stowing `json:"stowing,omitzero"`
+	Cordons     cordons        `json:"cordons,omitempty"`
+	Resets      reset.Records  `json:"resets,omitzero"`
+	Published   cluster.Memo   `json:"published,omitzero"`
 }
 
 // bootID is empty where /proc is not mounted.
@@ -65,7 +69,7 @@ func (n *Node) save() error {
 	saved := Saved{
 		BootID: n.bootID, Grants: n.owners.ledger.Grants(), VNPUs: n.vnpus, Faults: faults,
 		Tables: n.faults.sources.Saved(), Stowing: n.faults.stowing, Published: n.published.memo,
-		Cordons: n.cordons, Resets: n.resets.records,
+		TablesAsked: n.faults.tablesAsked, Cordons: n.cordons, Resets: n.resets.records,
 	}
 	n.mu.Unlock()
 

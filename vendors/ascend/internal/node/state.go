@@ -27,6 +27,7 @@ type State struct {
 	Chips  []Chip
 	Wiring Wiring
 
+	// Grants are sorted by key.
 	Grants []ledger.Grant
 	// OwnersKnown says that the kubelet has just told who holds what, and that
 	// the device behind every held ID is known.
@@ -50,9 +51,10 @@ type State struct {
 	Problems map[Topic][]string
 
 	// ranked says that Ranks has been worked out.
-	ranked     bool
-	serial     uint64
-	superseded chan struct{}
+	ranked      bool
+	recordsLost bool
+	serial      uint64
+	superseded  chan struct{}
 }
 
 // Chip is a chip with all that is known of it.
@@ -94,7 +96,7 @@ func (s *State) Chip(id ascend.PhysicalID) (Chip, bool) {
 
 // MayReclaim reports whether "nobody holds it" can be believed, so that a thing
 // without a holder may be destroyed.
-func (s *State) MayReclaim() bool { return s.OwnersKnown && s.Durable }
+func (s *State) MayReclaim() bool { return s.OwnersKnown && s.Durable && !s.recordsLost }
 
 func unmapped(g ledger.Grant) bool { return g.Device == nil }
 
@@ -102,7 +104,8 @@ func (n *Node) derive(previous *State, now time.Time) *State {
 	s := &State{
 		Inventory: n.inventory, Names: n.config.Names, Wiring: n.wiring, Grants: n.owners.ledger.Grants(),
 		Durable: !n.unsaved, Ranks: n.fabric.levels, ranked: n.fabric.ranked, DPUs: n.fabric.dpus, superseded: make(chan struct{}),
-		At: now, Resets: n.resets.records, ResetCounts: n.resets.counts, Tables: n.origins(), Problems: maps.Clone(n.problems),
+		recordsLost: now.Before(n.lostUntil),
+		At:          now, Resets: n.resets.records, ResetCounts: n.resets.counts, Tables: n.origins(), Problems: maps.Clone(n.problems),
 	}
 	if previous == nil {
 		previous = &State{}
@@ -116,6 +119,12 @@ func (n *Node) derive(previous *State, now time.Time) *State {
 	}
 
 	holders := n.holders(s)
+	misfits := map[ascend.PhysicalID]bool{}
+	for _, grant := range s.Grants {
+		if grant.Device != nil && !n.config.Mode.Fits(grant) {
+			misfits[grant.Device.Chip] = true
+		}
+	}
 	for _, hardware := range s.Inventory.Chips {
 		id := hardware.Physical
 		chip := Chip{
@@ -133,7 +142,7 @@ func (n *Node) derive(previous *State, now time.Time) *State {
 		before, known := previous.Chip(id)
 		wasOut := known && !before.Healthy && len(before.Holders) == 0
 		inUse := len(chip.Holders) > 0 || n.config.Volcano && !s.OwnersKnown && !wasOut
-		n.judge(&chip, s.DPUs.Chips[chip.Physical], inUse)
+		n.judge(&chip, s.DPUs.Chips[id], inUse, misfits[id])
 		if chip.Since = before.Since; !known || before.Healthy != chip.Healthy || before.Refusal != chip.Refusal {
 			chip.Since = now
 		}
@@ -179,15 +188,18 @@ func heldVNPUs(grants []ledger.Grant, chip ascend.PhysicalID) []ascend.VNPU {
 }
 
 // judge sets Healthy and Refusal.
-func (n *Node) judge(chip *Chip, dpus dpu.Chip, inUse bool) {
+func (n *Node) judge(chip *Chip, dpus dpu.Chip, inUse, misfit bool) {
 	usable, fatal := chip.Report.Verdict(health.Use{InUse: true, HotReset: n.config.Reset.Enabled})
 	_, whenIdle := chip.Report.Verdict(health.Use{})
+	usable = usable || n.faults.misjudged[chip.Physical] && !chip.Report.Lost
 	doubt := ""
 	switch {
 	case chip.Withdrawn:
 		doubt = "it is withdrawn for a reset"
 	case chip.Cordon != nil:
 		doubt = "it is cordoned: " + chip.Cordon.Reason
+	case misfit:
+		doubt = "a pod holds it from before a change of mode"
 	case chip.Unlisted:
 		doubt = "the driver no longer lists it"
 	case chip.PolledAt.IsZero():

@@ -14,9 +14,13 @@ import (
 	"github.com/berth/berth/vendors/ascend/internal/volcano"
 )
 
-// vnpuGrace is how long a vNPU must have been without an owner to be destroyed.
-// A pod that needs its cores waits for that in Allocate, so it is short.
-const vnpuGrace = 3 * time.Second
+const (
+	// vnpuGrace is how long a vNPU must have been without an owner to be destroyed.
+	// A pod that needs its cores waits for that in Allocate, so it is short.
+	vnpuGrace  = 3 * time.Second
+	drainLimit = 8 * time.Second
+	drainPause = 200 * time.Millisecond
+)
 
 // vnpuRecords tell the vNPUs that were created for pods from those that an
 // operator made, which are never destroyed. The slices are never modified.
@@ -47,21 +51,27 @@ func (r vnpuRecords) settled(inv ascend.Inventory, grants []ledger.Grant) vnpuRe
 				return o.Chip == chip.Physical && o.Template == vnpu.Template && !slices.Contains(o.Before, vnpu.ID)
 			})
 			// The plugin before us may have created it.
-			granted := slices.ContainsFunc(grants, func(g ledger.Grant) bool {
+			inherited := slices.ContainsFunc(grants, func(g ledger.Grant) bool {
 				return g.Resource == framework.ResourceName(ascend.CoreResource) && g.Device != nil && *g.Device == device
 			})
-			if ordered || granted || slices.Contains(r.Made, device) {
+			if ordered || inherited || slices.Contains(r.Made, device) {
 				next.Made = append(next.Made, device)
 			}
 		}
 	}
+	unread := func(id ascend.PhysicalID) bool {
+		chip, ok := inv.Chip(id)
+		return !ok || chip.SplitStale || chip.Unlisted
+	}
 	for _, device := range r.Made {
-		if chip, ok := inv.Chip(device.Chip); !ok || chip.SplitUnknown {
+		if unread(device.Chip) && !slices.Contains(next.Made, device) {
 			next.Made = append(next.Made, device)
 		}
 	}
-	if len(inv.Problems) > 0 {
-		next.Ordered = r.Ordered
+	for _, order := range r.Ordered {
+		if unread(order.Chip) {
+			next.Ordered = append(next.Ordered, order)
+		}
 	}
 	return next
 }
@@ -72,6 +82,16 @@ func (n *Node) CreateVNPU(ctx context.Context, id ascend.PhysicalID, template as
 	if err := n.makeRoom(ctx, id, template.Cores()); err != nil {
 		return err
 	}
+	err := n.create(ctx, id, template, enter)
+	// Those of ended pods also take up memory, CPUs and groups.
+	if errors.As(err, new(ascend.Status)) && n.hasLeftovers(id) {
+		n.drain(ctx, id, func() bool { return false })
+		err = n.create(ctx, id, template, enter)
+	}
+	return err
+}
+
+func (n *Node) create(ctx context.Context, id ascend.PhysicalID, template ascend.Template, enter func(ascend.Device) error) error {
 	if err := n.hardware.take(ctx); err != nil {
 		return err
 	}
@@ -96,8 +116,20 @@ func (n *Node) CreateVNPU(ctx context.Context, id ascend.PhysicalID, template as
 	n.vnpus.Made, n.vnpus.Ordered = append(slices.Clone(n.vnpus.Made), vnpu.On(id)), earlier
 	n.mu.Unlock()
 	n.scan(ctx)
+	n.update(func() { n.inventory = withVNPU(n.inventory, id, vnpu) })
 	n.Step()
 	return enter(vnpu.On(id))
+}
+
+// withVNPU adds a vNPU that a scan has failed to read.
+func withVNPU(inv ascend.Inventory, id ascend.PhysicalID, vnpu ascend.VNPU) ascend.Inventory {
+	inv.Chips = slices.Clone(inv.Chips)
+	for i, chip := range inv.Chips {
+		if chip.Physical == id && chip.SplitStale {
+			inv.Chips[i].VNPUs = append(slices.Clone(chip.VNPUs), vnpu)
+		}
+	}
+	return inv
 }
 
 // ClearChip waits for a chip to be rid of the vNPUs of pods that have ended, and
@@ -109,23 +141,63 @@ func (n *Node) ClearChip(ctx context.Context, id ascend.PhysicalID) error {
 
 // makeRoom returns once a chip has the cores free.
 func (n *Node) makeRoom(ctx context.Context, id ascend.PhysicalID, cores int) error {
-	for last := false; ; {
+	var chip ascend.Chip
+	var free int
+	fits := func() bool {
 		n.mu.Lock()
-		chip, _ := n.inventory.Chip(id)
-		n.mu.Unlock()
-		free := chip.Cores
+		defer n.mu.Unlock()
+		chip, _ = n.inventory.Chip(id)
+		free = chip.Cores
 		for _, vnpu := range chip.VNPUs {
 			free -= vnpu.Cores
 		}
-		if free >= cores {
-			return nil
-		}
-		if last {
-			return fmt.Errorf("chip %s has %d of its %d AI cores free, since it is split into %v", n.config.Names.Chip(id), free, chip.Cores, chip.VNPUs)
-		}
-		again := n.collect(ctx)
-		last = again.IsZero() || !wait(ctx, nil, again)
+		return free >= cores
 	}
+	if n.drain(ctx, id, fits); !fits() {
+		return fmt.Errorf("chip %s has %d of its %d AI cores free, since it is split into %d vNPUs", n.config.Names.Chip(id), free, chip.Cores, len(chip.VNPUs))
+	}
+	return nil
+}
+
+// drain destroys the vNPUs of a chip's ended pods as they fall due, until that is
+// enough, none is left or it has taken too long.
+func (n *Node) drain(ctx context.Context, id ascend.PhysicalID, enough func() bool) {
+	for deadline := time.Now().Add(drainLimit); !enough(); {
+		n.collect(ctx)
+		if enough() || !n.hasLeftovers(id) || time.Now().After(deadline) || !pause(ctx, drainPause) {
+			return
+		}
+	}
+}
+
+// hasLeftovers reports whether a chip has a vNPU that was made for a pod and is
+// not in the ledger.
+func (n *Node) hasLeftovers(id ascend.PhysicalID) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	grants := n.owners.ledger.Grants()
+	return slices.ContainsFunc(n.vnpus.Made, func(d ascend.Device) bool { return d.Chip == id && !granted(grants, d) })
+}
+
+func granted(grants []ledger.Grant, device ascend.Device) bool {
+	return slices.ContainsFunc(grants, func(g ledger.Grant) bool { return g.Device != nil && *g.Device == device })
+}
+
+// strangers describes the vNPUs that take up cores although no pod has them, and
+// that are not ours to destroy. It needs n.mu.
+func (n *Node) strangers(s *State) []string {
+	if !n.config.DynamicVNPU || !s.OwnersKnown || len(n.vnpus.Ordered) > 0 {
+		return n.problems[topicStrangers]
+	}
+	var problems []string
+	for _, chip := range s.Chips {
+		for _, vnpu := range chip.VNPUs {
+			if device := vnpu.On(chip.Physical); !slices.Contains(n.vnpus.Made, device) && !granted(s.Grants, device) {
+				problems = append(problems, fmt.Sprintf("%s is not known to have been made for a pod, so it stays, and pods that are booked on its cores fail", s.Names.Device(device)))
+			}
+		}
+	}
+	return problems
 }
 
 func (n *Node) collectVNPUs(ctx context.Context) {

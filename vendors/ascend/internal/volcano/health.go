@@ -11,7 +11,8 @@ import (
 type Chip struct {
 	ID      ascend.PhysicalID
 	Healthy bool
-	Reason  string
+	// Reason is also set on a healthy chip that takes no new pods.
+	Reason string
 	// Size is the number of IDs that add up to the chip.
 	Size int
 }
@@ -54,6 +55,7 @@ func List(ids []framework.DeviceID, chips []Chip, held Held) []framework.Device 
 	// One entry for each ID's worth of chip that no pod is known to hold.
 	var loose []Chip
 	for _, chip := range chips {
+		chip.Healthy = chip.Healthy && (chip.Reason == "" || chip.Size == 1 || unknown)
 		loose = append(loose, slices.Repeat([]Chip{chip}, max(0, chip.Size-taken[chip.ID]))...)
 	}
 	// Whole chips pair with the free IDs by position, as in MindCluster. Where

@@ -41,8 +41,8 @@ func Given(inv ascend.Inventory, names ascend.Names, pod cluster.Pod) []ascend.D
 }
 
 // Rebuild pairs all the IDs of a pod that was admitted unseen with the devices
-// that its annotations name. It reports false if the pod has no such annotation;
-// one that cannot be read gives no pairs.
+// that its annotations name. It reports false if the IDs speak for themselves; an
+// annotation that cannot be read gives no pairs.
 func Rebuild(inv ascend.Inventory, names ascend.Names, resource framework.ResourceName, ids []framework.DeviceID, pod cluster.Pod) (Pairs, bool) {
 	_, hasBooking := pod.Annotations[string(resource)]
 	_, hasRecord := pod.Annotations[mindcluster.RealDevicesAnnotation]
@@ -56,6 +56,12 @@ func Rebuild(inv ascend.Inventory, names ascend.Names, resource framework.Resour
 	}
 	if len(devices) == 0 {
 		return nil, hasBooking || hasRecord
+	}
+	// A pod from before Volcano has the chips that its IDs name, and no record of
+	// those that only an init container had.
+	foreign := func(d ascend.Device) bool { return !slices.Contains(ids, framework.DeviceID(names.Device(d))) }
+	if !hasBooking && !slices.ContainsFunc(devices, foreign) {
+		return nil, false
 	}
 	size := (len(ids) + len(devices) - 1) / len(devices)
 	if _, err := names.Parse(ascend.DeviceName(ids[0])); err == nil {
