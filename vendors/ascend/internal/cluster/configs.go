@@ -32,7 +32,7 @@ type faultConfig struct {
 
 func newFaultConfig(l *Link, cfg Config) *faultConfig {
 	f := &faultConfig{}
-	followOne(l, cfg, target{"configmaps", mindcluster.Namespace, mindcluster.FaultConfigName}, f.interval, func(o *configMap) {
+	followOne(l, cfg, target{"configmaps", mindcluster.Namespace, mindcluster.FaultConfigName}, f.interval, func(o *configMap, _ time.Time) {
 		last := f.get()
 		next := FaultConfig{Revision: last.Revision + 1, Found: o != nil}
 		if o != nil {
@@ -82,7 +82,7 @@ func newSlowNode(l *Link, cfg Config) *slowNode {
 		return s
 	}
 	var reported string
-	followOne(l, cfg, target{"configmaps", mindcluster.Namespace, mindcluster.SlowNodeName}, every(configPoll), func(o *configMap) {
+	followOne(l, cfg, target{"configmaps", mindcluster.Namespace, mindcluster.SlowNodeName}, every(configPoll), func(o *configMap, _ time.Time) {
 		if o == nil {
 			s.env.Store(nil)
 			return

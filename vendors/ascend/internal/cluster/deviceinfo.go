@@ -89,6 +89,7 @@ type deviceInfo struct {
 	certain bool
 	cutOff  bool
 	rewrite *time.Timer
+	recheck recheck
 
 	mu      sync.Mutex
 	wanted  *wantedInfo
@@ -115,17 +116,24 @@ func (d *deviceInfo) lock() (unlock func()) {
 }
 
 // see takes what a watch or a poll found.
-func (d *deviceInfo) see(o *configMap) {
+func (d *deviceInfo) see(o *configMap, asked time.Time) {
 	defer d.lock()()
 	if o != nil && d.object != nil {
-		if have := d.object.Metadata.ResourceVersion; o.Metadata.ResourceVersion == have || older(o.Metadata.ResourceVersion, have) {
+		switch version, have := o.Metadata.ResourceVersion, d.object.Metadata.ResourceVersion; {
+		case version == have:
+			return
+		case older(version, have):
+			if d.recheck.due(version, asked) {
+				d.certain = false
+				d.out.Resend(d.target)
+			}
 			return
 		}
 	}
 	if o == nil && d.object == nil {
 		return // A write is already due, or being tried again.
 	}
-	d.object = o
+	d.object, d.recheck.held = o, time.Now()
 	d.digest()
 	d.out.Resend(d.target)
 }
@@ -234,6 +242,7 @@ func (d *deviceInfo) write(ctx context.Context, wanted *wantedInfo) error {
 		return err
 	}
 	d.object, d.written, d.certain = stored, true, true
+	d.recheck.held = time.Now()
 	d.record(wanted, stamp)
 
 	d.stopRewrite()

@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -446,5 +448,67 @@ func TestEdgeProxyThatHidesARefusedListIsPolled(t *testing.T) {
 		pass(6 * time.Minute)
 		r.expect(nil, chips{2})
 		r.equal("fault tables", r.link.FaultConfig().Found, true)
+	})
+}
+
+func TestRestoredBackupIsBroughtUpToDateAndReleasesNothing(t *testing.T) {
+	for name, role := range map[string]apitest.Role{"watching": nil, "polling": apitest.NarrowRole()} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(r *rig) {
+				var serving atomic.Pointer[apitest.Server]
+				serving.Store(r.Server)
+				r.transport = serveInMemory(r.T, http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+					serving.Load().ServeHTTP(w, request)
+				}))
+				r.SetRole(role)
+				r.start()
+				info, node := r.stored(), r.Node("n1")
+				r.separate(2)
+				r.fail(1)
+				r.change(func() {
+					r.metadata = func(Node) mindcluster.NodeMetadata {
+						return mindcluster.NodeMetadata{Labels: map[string]string{"held": "1"}}
+					}
+				})
+				pass(10 * time.Minute)
+
+				lost := r.Server
+				r.Server = apitest.New()
+				r.SetRole(role)
+				r.Put(node)
+				r.Put(info)
+				serving.Store(r.Server)
+				lost.EndWatches(true)
+				pass(time.Minute)
+				r.expect(chips{2}, nil)
+				r.equal("labels", r.Node("n1").Labels, map[string]string{"ours": "yes", "held": "1"})
+				r.change(func() { r.equal("rewinds", r.rewinds, 1) })
+			})
+		})
+	}
+}
+
+func TestStaleCopiesCauseFewWritesAndReleaseNothing(t *testing.T) {
+	scenario(t, func(r *rig) {
+		r.SetRole(apitest.NarrowRole())
+		r.behindEdge()
+		r.start()
+		pass(time.Minute)
+		r.SetRole(apitest.Role{"configmaps": {"update"}, "nodes/status": {"patch"}, "pods": {"list", "watch"}})
+		r.separate(2)
+		r.change(func() {
+			r.metadata = func(node Node) mindcluster.NodeMetadata {
+				if r.Node("n1").Labels["held"] != node.Labels["held"] {
+					r.Errorf("a stale copy was shown: %v", node)
+				}
+				return mindcluster.NodeMetadata{Labels: map[string]string{"held": "1"}}
+			}
+		})
+		pass(time.Hour)
+		r.expect(chips{2}, nil)
+		r.equal("labels", r.Node("n1").Labels, map[string]string{"ours": "yes", "held": "1"})
+		if updates, patches := r.Count("update", "configmaps"), r.Count("patch", "nodes/status"); max(updates, patches) > 15 {
+			r.Errorf("%d updates and %d patches in an hour", updates, patches)
+		}
 	})
 }

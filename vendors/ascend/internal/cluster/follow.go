@@ -21,8 +21,10 @@ const (
 	repairPoll = 50 * time.Second
 	configPoll = 5 * time.Minute
 	watchLife  = time.Hour
-	firstRetry = 100 * time.Millisecond
-	lastRetry  = 5 * time.Second
+	// recheckPause spaces the writes that one outdated copy can cause.
+	recheckPause = 5 * time.Minute
+	firstRetry   = 100 * time.Millisecond
+	lastRetry    = 5 * time.Second
 )
 
 var (
@@ -68,44 +70,68 @@ type follower[T object] struct {
 	hasWatched bool
 
 	again chan struct{}
+	// listed is when the latest list was asked for.
+	listed time.Time
+}
+
+// recheck decides when a copy that is older than ours is worth a write. It comes
+// from a proxy's cache or from a server restored from a backup, and only the
+// answer to a write tells which.
+type recheck struct {
+	// held is when our copy arrived.
+	held    time.Time
+	version string
+	last    time.Time
+}
+
+// due passes over what a watch delivered, and a read that our own write overtook.
+func (r *recheck) due(version string, asked time.Time) bool {
+	if !asked.After(r.held) || version == r.version && time.Since(r.last) < recheckPause {
+		return false
+	}
+	r.version, r.last = version, time.Now()
+	return true
 }
 
 // followOne has see called with each version of an object, and with nil when the
-// object is not found.
-func followOne[T object](l *Link, cfg Config, t target, interval func() time.Duration, see func(*T)) {
-	l.followers = append(l.followers, &follower[T]{
+// object is not found. asked is when the read began, or zero for a watch.
+func followOne[T object](l *Link, cfg Config, t target, interval func() time.Duration, see func(o *T, asked time.Time)) {
+	var f *follower[T]
+	f = &follower[T]{
 		api: l.api, task: "reading " + t.resource + "/" + t.name,
 		from: t.collection(), selector: fields.OneTermEqualSelector("metadata.name", t.name),
 		replace: func(objects []T) {
 			for _, o := range objects {
 				if name, _ := o.identity(); name == t.name {
-					see(&o)
+					see(&o, f.listed)
 					return
 				}
 			}
-			see(nil)
+			see(nil, f.listed)
 		},
 		apply: func(o T, deleted bool) {
 			switch name, _ := o.identity(); {
 			case name != t.name:
 			case deleted:
-				see(nil)
+				see(nil, time.Time{})
 			default:
-				see(&o)
+				see(&o, time.Time{})
 			}
 		},
 		live: func(bool) {},
 		poll: func(ctx context.Context) error {
+			asked := time.Now()
 			o, err := call[T](ctx, l.api.get(t), nil)
 			if err != nil && !apierrors.IsNotFound(err) {
 				return err
 			}
-			see(o)
+			see(o, asked)
 			return nil
 		},
 		interval: func() time.Duration { return cmp.Or(cfg.Poll, interval()) },
 		again:    make(chan struct{}, 1),
-	})
+	}
+	l.followers = append(l.followers, f)
 }
 
 func every(interval time.Duration) func() time.Duration {
@@ -174,6 +200,7 @@ func (f *follower[T]) run(ctx context.Context) {
 
 // listAndWatch always ends in an error.
 func (f *follower[T]) listAndWatch(ctx context.Context) error {
+	f.listed = time.Now()
 	listed, err := call[list[T]](ctx, f.request(), nil)
 	if err != nil {
 		return err

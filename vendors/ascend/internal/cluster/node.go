@@ -22,6 +22,9 @@ type Node struct {
 	Labels, Annotations map[string]string
 	// InternalIP is the first valid one, if any.
 	InternalIP netip.Addr
+	// Rewound is set for one build of [Link.PublishNode] when the object has gone
+	// back to an earlier version. What it lacks then, nobody has removed.
+	Rewound bool
 }
 
 // Node returns the node as last seen. It reports false until it has been read.
@@ -37,12 +40,15 @@ func (l *Link) Node() (Node, bool) {
 // written only over the very labels and annotations that build was shown, so
 // build always sees a label's deletion before the label can be restored.
 func (l *Link) PublishNode(build func(Node) mindcluster.NodeMetadata) {
-	seen, known := l.Node()
+	n := l.node
+	n.mu.Lock()
+	seen, shown, known := n.view, n.view, n.object != nil
+	shown.Rewound, n.rewound = n.rewound, false
+	n.mu.Unlock()
 	if !known {
 		return
 	}
-	wanted := wantedNode{seen, build(seen)}
-	n := l.node
+	wanted := wantedNode{seen, build(shown)}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.overtaken || !reflect.DeepEqual(wanted, n.wanted) {
@@ -57,6 +63,7 @@ type nodeObject struct {
 	Status   struct {
 		Addresses             []struct{ Type, Address string }
 		Capacity, Allocatable map[ascend.Resource]string
+		NodeInfo              struct{ ContainerRuntimeVersion string }
 	}
 }
 
@@ -96,27 +103,44 @@ type node struct {
 	// cleaned is set once leftover resources have been removed. The kubelet may
 	// put them back for some minutes, and is not to be fought.
 	cleaned bool
+	recheck recheck
+	// doubted asks for a patch even if it is empty, to test object's version.
+	doubted bool
+	// rewound waits for the next build.
+	rewound bool
 }
 
 func newNode(l *Link, cfg Config) *node {
 	n := &node{api: l.api, target: target{resource: "nodes", name: cfg.Node}, changed: cfg.Changed}
 	n.out = outbox.NewAcked(&l.outbox, outbox.Pace{Interval: time.Second}, outbox.Retry{Refused: time.Minute}, n.send)
-	followOne(l, cfg, n.target, every(repairPoll), func(o *nodeObject) { n.see(o, false) })
+	followOne(l, cfg, n.target, every(repairPoll), n.see)
 	return n
 }
 
 // see keeps the last view of a node that is not found, as an offline edge proxy
-// says that too. An older copy counts only if it is known to be the server's.
-func (n *node) see(o *nodeObject, fromServer bool) {
+// says that too. An older copy is not believed, but may lead to a patch.
+func (n *node) see(o *nodeObject, asked time.Time) {
+	if o != nil {
+		n.take(o, asked, false)
+	}
+}
+
+// take believes an older copy only after a conflict has refuted ours.
+func (n *node) take(o *nodeObject, asked time.Time, refuted bool) {
 	n.mu.Lock()
-	if o == nil || !fromServer && n.object != nil && n.view.UID == o.Metadata.UID &&
-		older(o.Metadata.ResourceVersion, n.object.Metadata.ResourceVersion) {
+	behind := n.object != nil && n.view.UID == o.Metadata.UID && older(o.Metadata.ResourceVersion, n.object.Metadata.ResourceVersion)
+	if behind && !refuted {
+		if n.recheck.due(o.Metadata.ResourceVersion, asked) {
+			n.doubted = true
+			n.out.Resend(n.target)
+		}
 		n.mu.Unlock()
 		return
 	}
 	view := o.trim()
-	news := !reflect.DeepEqual(view, n.view)
+	news := behind || !reflect.DeepEqual(view, n.view)
 	n.object, n.view, n.overtaken = o, view, n.overtaken || news
+	n.recheck.held, n.doubted, n.rewound = time.Now(), n.doubted && !refuted, n.rewound || behind
 	n.mu.Unlock()
 	if news {
 		n.changed()
@@ -129,7 +153,7 @@ func (n *node) send(ctx context.Context, _ target, wanted wantedNode) error {
 	if apierrors.IsConflict(err) {
 		var fresh *nodeObject
 		if fresh, err = call[nodeObject](ctx, n.api.get(n.target), nil); err == nil {
-			n.see(fresh, true)
+			n.take(fresh, time.Time{}, true)
 			err = n.write(ctx, wanted)
 		}
 	}
@@ -145,7 +169,7 @@ func (n *node) send(ctx context.Context, _ target, wanted wantedNode) error {
 
 func (n *node) write(ctx context.Context, wanted wantedNode) error {
 	n.mu.Lock()
-	object, view, cleaned := n.object, n.view, n.cleaned
+	object, view, cleaned, doubted := n.object, n.view, n.cleaned, n.doubted
 	n.mu.Unlock()
 	if !reflect.DeepEqual(view, wanted.seen) {
 		return outbox.ErrSkipped // The producer has been told, and will put a newer value.
@@ -157,7 +181,7 @@ func (n *node) write(ctx context.Context, wanted wantedNode) error {
 			leftovers[name] = nil
 		}
 	}
-	if len(labels)+len(annotations)+len(leftovers) == 0 {
+	if len(labels)+len(annotations)+len(leftovers) == 0 && !doubted {
 		return outbox.ErrSkipped
 	}
 	body := map[string]any{"metadata": map[string]any{
@@ -171,8 +195,8 @@ func (n *node) write(ctx context.Context, wanted wantedNode) error {
 		return err
 	}
 	n.mu.Lock()
-	n.cleaned = n.cleaned || len(leftovers) > 0
+	n.cleaned, n.doubted = n.cleaned || len(leftovers) > 0, n.doubted && !doubted
 	n.mu.Unlock()
-	n.see(patched, false)
+	n.see(patched, time.Time{})
 	return nil
 }

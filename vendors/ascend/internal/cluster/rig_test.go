@@ -87,6 +87,7 @@ type rig struct {
 
 	mu        sync.Mutex
 	wakes     int
+	rewinds   int
 	paused    bool
 	unhealthy []ascend.DeviceName
 	separated chips
@@ -171,7 +172,12 @@ func (r *rig) change(edit func()) {
 		r.separated = union(without(r.separated, edits.Released), edits.Inherited.Separated)
 		return r.info()
 	}))
-	r.link.PublishNode(r.metadata)
+	r.link.PublishNode(func(node Node) mindcluster.NodeMetadata {
+		if node.Rewound {
+			r.rewinds++
+		}
+		return r.metadata(node)
+	})
 }
 
 func (r *rig) info() mindcluster.DeviceInfo {
