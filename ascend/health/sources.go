@@ -57,8 +57,7 @@ type savedTable struct {
 type Sources struct {
 	dir             string
 	layers          [3]layers
-	interval        time.Duration
-	intervalProblem string
+	intervalProblem error
 }
 
 // layers are the candidates for one document.
@@ -74,7 +73,7 @@ type layers struct {
 
 // NewSources starts from the saved tables, if any, and reads the files in dir.
 func NewSources(dir string, saved SavedTables) *Sources {
-	s := &Sources{dir: dir, interval: defaultInterval}
+	s := &Sources{dir: dir}
 	for i, document := range []Document{FaultCodes, Customization, SwitchCodes} {
 		l := &s.layers[i]
 		l.document, l.origin = document, BuiltIn
@@ -103,8 +102,6 @@ func (s *Sources) ReadFiles() (changed bool) {
 	return changed
 }
 
-const defaultInterval = 300 * time.Second
-
 // SetConfigMap takes the data of a ConfigMap that was read successfully, and
 // reports a change as [Sources.ReadFiles] does. After a failed fetch, do not
 // call it. That goes for NotFound too, which an offline edge proxy answers.
@@ -118,14 +115,7 @@ func (s *Sources) SetConfigMap(data map[string]string) (changed bool) {
 		}
 		changed = l.choose(present && l.origin == FromConfigMap) || changed
 	}
-	s.interval, s.intervalProblem = defaultInterval, ""
-	if text, ok := data["PollInterval"]; ok {
-		if seconds, err := strconv.Atoi(strings.TrimSpace(text)); err == nil && seconds >= 30 && seconds <= 3600 {
-			s.interval = time.Duration(seconds) * time.Second
-		} else {
-			s.intervalProblem = fmt.Sprintf("ConfigMap %s, key PollInterval: %.40q is not a number from 30 to 3600; using 300", ConfigMapName, text)
-		}
-	}
+	_, s.intervalProblem = PollInterval(data)
 	return changed
 }
 
@@ -198,8 +188,20 @@ func (s *Sources) Origin(document Document) Origin {
 	return BuiltIn
 }
 
-// PollInterval is how often the ConfigMap asks to be fetched.
-func (s *Sources) PollInterval() time.Duration { return s.interval }
+// PollInterval is how often a ConfigMap with this data asks to be fetched. A bad
+// value gives the default, and an error that [Sources.Problems] has too.
+func PollInterval(data map[string]string) (time.Duration, error) {
+	const usual = 300 * time.Second
+	text, ok := data["PollInterval"]
+	if !ok {
+		return usual, nil
+	}
+	seconds, err := strconv.Atoi(strings.Trim(text, "\uFEFF \t\r\n"))
+	if err != nil || seconds < 30 || seconds > 3600 {
+		return usual, fmt.Errorf("ConfigMap %s, key PollInterval: %.40q is not a number from 30 to 3600; using 300", ConfigMapName, text)
+	}
+	return time.Duration(seconds) * time.Second, nil
+}
 
 // Problems are the documents that are refused, and the entries that are skipped,
 // as things stand: one line each, naming the place and the cause. They can
@@ -211,8 +213,8 @@ func (s *Sources) Problems() []string {
 			problems = append(problems, t.problems...)
 		}
 	}
-	if s.intervalProblem != "" {
-		problems = append(problems, s.intervalProblem)
+	if s.intervalProblem != nil {
+		problems = append(problems, s.intervalProblem.Error())
 	}
 	return problems
 }

@@ -97,9 +97,10 @@ func TestUnreadableSourcesAreReported(t *testing.T) {
 
 func TestPollInterval(t *testing.T) {
 	s := NewSources(t.TempDir(), nil)
-	for text, want := range map[string]time.Duration{"30": 30, "3600\r\n": 3600, "29": 300, "1m": 300} {
+	for text, want := range map[string]time.Duration{"30": 30, "3600\r\n": 3600, "\uFEFF60": 60, "29": 300, "1m": 300} {
 		s.SetConfigMap(map[string]string{"PollInterval": text})
-		equal(t, text, s.PollInterval(), want*time.Second)
+		interval, _ := PollInterval(map[string]string{"PollInterval": text})
+		equal(t, text, interval, want*time.Second)
 		equal(t, "problems", len(s.Problems()) > 0, want == 300)
 	}
 }

@@ -25,7 +25,7 @@ const (
 	// ConsumerLabel must be "true" for MindCluster to read that ConfigMap.
 	ConsumerLabel = "mx-consumer-cim"
 	// FaultConfigName is the ConfigMap of fault tables.
-	FaultConfigName = "mindx-dl-fault-config"
+	FaultConfigName = health.ConfigMapName
 	// SlowNodeName is the ConfigMap that [SlowNodeEnv] reads.
 	SlowNodeName = "steptime-dtpgroup"
 )

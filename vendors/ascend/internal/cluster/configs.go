@@ -2,12 +2,11 @@ package cluster
 
 import (
 	"maps"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/berth/berth/ascend/health"
 	"github.com/berth/berth/ascend/mindcluster"
 )
 
@@ -56,11 +55,8 @@ func (f *faultConfig) get() FaultConfig {
 }
 
 func (f *faultConfig) interval() time.Duration {
-	seconds, err := strconv.Atoi(strings.Trim(f.get().Data["PollInterval"], "\uFEFF \t\r\n"))
-	if err != nil || seconds < 30 || seconds > 3600 {
-		return configPoll
-	}
-	return time.Duration(seconds) * time.Second
+	interval, _ := health.PollInterval(f.get().Data) // Whoever reads the tables reports a bad value.
+	return interval
 }
 
 // SlowNodeEnv returns the variables for slow-node detection, from memory. There
