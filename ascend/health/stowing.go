@@ -17,6 +17,20 @@ type Stowing struct {
 	Chips Hold `json:"chips,omitzero"`
 	// Links stay network-unhealthy, and go with <resource>-NetworkRecover.
 	Links Hold `json:"links,omitzero"`
+	// Node is the UID of the Node object whose labels were last read.
+	Node string `json:"node,omitempty"`
+}
+
+// ReadNode calls [Hold.ReadLabel] with the values of both labels. A node that has
+// another UID, or was rewound to an earlier version, has lost its labels through
+// no operator's wish: that releases nothing. It reports whether there is a change
+// to save.
+func (s *Stowing) ReadNode(uid string, rewound bool, chips, links string) (changed bool) {
+	if changed = rewound || uid != s.Node; changed {
+		s.Node, s.Chips.Seen, s.Links.Seen = uid, nil, nil
+	}
+	changed = s.Chips.ReadLabel(chips) || changed
+	return s.Links.ReadLabel(links) || changed
 }
 
 // Hold keeps back what has recovered until the operator takes it out of a node

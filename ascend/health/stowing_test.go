@@ -71,3 +71,23 @@ func TestLabelStaysValidWithManyChips(t *testing.T) {
 	}
 	equal(t, "chips held", len(h.Back), 0)
 }
+
+func TestLabelsThatWereLostWithTheNodeReleaseNothing(t *testing.T) {
+	for name, node := range map[string]struct {
+		uid     string
+		rewound bool
+	}{"recreated": {"second", false}, "restored": {"first", true}} {
+		t.Run(name, func(t *testing.T) {
+			var s Stowing
+			s.ReadNode("first", false, "1", "2")
+			s = throughJSON(t, s)
+			equal(t, "changed by the same node", s.ReadNode("first", false, "1", "2"), false)
+			equal(t, "changed", s.ReadNode(node.uid, node.rewound, "", ""), true)
+			s.ReadNode(node.uid, false, "", "")
+			equal(t, "labels", []string{s.Chips.Label(), s.Links.Label()}, []string{"1", "2"})
+			s.ReadNode(node.uid, false, "1", "2")
+			s.ReadNode(node.uid, false, "", "2")
+			equal(t, "held after a removal", []bool{s.Chips.Held(1), s.Links.Held(2)}, []bool{false, true})
+		})
+	}
+}

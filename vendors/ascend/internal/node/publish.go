@@ -39,8 +39,7 @@ func (n *Node) publish(now time.Time) {
 		node := n.describe(state)
 		if n.stows() {
 			chips, links := mindcluster.RecoverLabels(state.Inventory.Family)
-			chipsChanged := n.faults.stowing.Chips.ReadLabel(self.Labels[chips])
-			if n.faults.stowing.Links.ReadLabel(self.Labels[links]) || chipsChanged {
+			if n.faults.stowing.ReadNode(self.UID, self.Rewound, self.Labels[chips], self.Labels[links]) {
 				state = n.advance(now)
 			}
 			node.Stowing = new(n.faults.stowing)
