@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -11,6 +12,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"syscall"
@@ -32,6 +34,9 @@ $BERTH_RESOURCE. Exits with 1 if a check failed, and with 2 if it could not run.
 `
 
 var errFailed = errors.New("a check failed")
+
+// version is set by the linker. Without that, Go's record of the build tells.
+var version string
 
 func main() {
 	// If the reader of the report leaves, we still have a plugin to stop.
@@ -93,6 +98,7 @@ func parse(args []string, help io.Writer) (settings, error) {
 		return nil
 	})
 
+	printVersion := flags.Bool("version", false, "print the version and exit")
 	err := flags.Parse(args)
 	s.command = flags.Args()
 	switch {
@@ -101,6 +107,10 @@ func parse(args []string, help io.Writer) (settings, error) {
 		flags.SetOutput(help)
 		flags.PrintDefaults()
 	case err != nil:
+	case *printVersion:
+		build, _ := debug.ReadBuildInfo()
+		fmt.Fprintln(help, cmp.Or(version, build.Main.Version))
+		err = flag.ErrHelp
 	case len(s.command) == 0:
 		err = errors.New("name the plugin after --, or ask for --help")
 	case slices.Index(args, "--") != len(args)-len(s.command)-1 || len(args) == len(s.command):

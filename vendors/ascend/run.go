@@ -33,7 +33,8 @@ const (
 )
 
 // Run serves the driver's chips until ctx ends, and then returns nil. It first
-// waits for any other Ascend plugin to leave the node. It does not close the driver.
+// waits for any other Ascend plugin to leave the node, and returns an error if
+// MindCluster's comes back. It does not close the driver.
 func Run(ctx context.Context, driver ascend.Driver, opts Options) error {
 	err := run(ctx, driver, opts.withDefaults())
 	if ctx.Err() != nil {
@@ -72,7 +73,7 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 		opts.Log.WithError(err).Warn("Going on without the lock of the state folder")
 	}
 	servers.openSocket()
-	if err := framework.AwaitTurn(ctx, serving, "Ascend[39]10*", "npu", "npu-core", "davinci-mini"); err != nil {
+	if err := awaitTurn(ctx, serving); err != nil {
 		return err
 	}
 
@@ -87,6 +88,8 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 		return err
 	}
 	config.File = file
+	// The host's tool knows nothing of simulated chips.
+	config.NoLinkTool = m.simulator != nil && opts.HostRoot == "/"
 	n, err := node.New(config)
 	if err != nil {
 		return err
@@ -102,7 +105,31 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 	tasks.Go(func() { n.Run(nodeCtx) })
 	tasks.Go(func() { p.followHost(nodeCtx, opts.Period) })
 	tasks.Go(func() { mirror.Run(nodeCtx, n, opts.HostRoot, opts.PodResourcesSocket, opts.Log) })
-	return framework.Run(ctx, mode.strategy(p), serving)
+	ctx, giveWay := context.WithCancelCause(ctx)
+	defer giveWay(nil)
+	tasks.Go(func() {
+		n.Watch(nodeCtx, func(*node.State) {
+			if rivalAnswers(opts.PluginDir) {
+				stopNode()
+				giveWay(errors.New("MindCluster's plugin has come back to this node, and two plugins must not manage its chips"))
+			}
+		})
+	})
+	return cmp.Or(framework.Run(ctx, mode.strategy(p), serving), context.Cause(ctx))
+}
+
+// awaitTurn waits while MindCluster's plugin answers on any of its sockets.
+func awaitTurn(ctx context.Context, config framework.Config) error {
+	return framework.AwaitTurn(ctx, config, "Ascend[39]10*", "npu", "npu-core", "davinci-mini")
+}
+
+// rivalAnswers reports whether awaitTurn would wait.
+func rivalAnswers(pluginDir string) bool {
+	impatient, cancel := context.WithCancel(context.Background())
+	cancel()
+	quiet := logrus.New()
+	quiet.SetLevel(logrus.ErrorLevel)
+	return errors.Is(awaitTurn(impatient, framework.Config{PluginDir: pluginDir, Log: quiet}), context.Canceled)
 }
 
 // survey finds the chips, and describes the node that the options make of them.

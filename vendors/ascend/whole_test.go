@@ -344,6 +344,19 @@ func TestAnOlderPluginIsWaitedFor(t *testing.T) {
 	r.list(res910, nil)
 }
 
+func TestEverythingStopsIfTheOlderPluginComesBack(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "910B").withAPI()
+	driver, done := r.chips.Attach(), make(chan error, 1)
+	defer driver.Close()
+	go func() { done <- Run(r.ctx(), driver, r.opts) }()
+	r.awaitPublished(res910+"-Unhealthy", "")
+	older, err := net.Listen("unix", r.path("plugins/npu-core.sock"))
+	must(t, err)
+	defer older.Close()
+	wantError(t, <-done, "has come back")
+}
+
 func TestASecondInstanceWaits(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "910B")

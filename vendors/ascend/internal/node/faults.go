@@ -210,7 +210,7 @@ func (n *Node) pollSwitches(ctx context.Context) {
 // followLinks asks hccn_tool about the RoCE links, since the driver does not
 // always list one that is down.
 func (n *Node) followLinks(ctx context.Context) {
-	if !n.config.Inventory.Family.Traits().RoCE {
+	if !n.config.Inventory.Family.Traits().RoCE || n.config.NoLinkTool {
 		return
 	}
 	tool := &health.HCCNTool{Path: filepath.Join(n.config.HostRoot, health.HCCNToolPath)}

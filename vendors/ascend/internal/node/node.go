@@ -86,6 +86,8 @@ type Config struct {
 	SingleDie bool
 	Reset     ResetConfig
 
+	// NoLinkTool keeps hccn_tool from being run.
+	NoLinkTool bool
 	// Preview makes a Node that is never Run, and writes nothing.
 	Preview bool
 
