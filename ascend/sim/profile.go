@@ -21,6 +21,8 @@ type Profile struct {
 	SMP bool
 	// BootPolls is how often a chip answers Booted with "no" after a reset.
 	BootPolls int
+	// Notes are for people: what [Record] could not express otherwise.
+	Notes []string `json:",omitempty"`
 }
 
 // Chip is one simulated chip. The query for a property that is left zero is
@@ -38,20 +40,32 @@ type Chip struct {
 	ResetGroup int
 	// OutOfBand says that the chip can be reset through the BMC.
 	OutOfBand bool
+
+	// Shared is the share mode at the start, and Faults are active then.
+	Shared bool    `json:",omitempty"`
+	Faults []Fault `json:",omitempty"`
+	// Fails has the calls that always fail on this chip, with their answers.
+	Fails map[Call]ascend.Status `json:",omitempty"`
 }
 
 // Profiles lists the names of the built-in profiles, sorted.
 func Profiles() []string { return slices.Sorted(maps.Keys(models())) }
 
-// Lookup returns a built-in profile, which the caller may change.
-func Lookup(name string) (Profile, error) { return Resized(name, 0) }
+// Lookup returns a profile, which the caller may change. A name with a dot or a
+// slash is the path of one that is stored as JSON; any other is a built-in one.
+func Lookup(name string) (Profile, error) {
+	if strings.ContainsAny(name, "./") {
+		return load(name)
+	}
+	return Resized(name, 0)
+}
 
-// Resized is [Lookup] for a node with a given number of chips, up to 256.
+// Resized returns a built-in profile with a given number of chips, up to 256.
 // With 0 it has the usual number.
 func Resized(name string, chips int) (Profile, error) {
 	m, ok := models()[name]
 	if !ok {
-		return Profile{}, fmt.Errorf("no simulator profile %.64q; choose from %s", name, strings.Join(Profiles(), ", "))
+		return Profile{}, fmt.Errorf("no simulator profile %.64q; choose from %s, or give a path such as ./node.json", name, strings.Join(Profiles(), ", "))
 	}
 	if chips < 0 || chips > 256 {
 		return Profile{}, fmt.Errorf("a simulated node cannot have %d chips", chips)

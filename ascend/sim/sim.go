@@ -61,7 +61,7 @@ type chip struct {
 	pollsLeft int
 }
 
-// New returns a healthy node of a built-in profile.
+// New returns a node of the profile that [Lookup] finds.
 func New(profile string) (*Driver, error) {
 	p, err := Lookup(profile)
 	if err != nil {
@@ -70,7 +70,7 @@ func New(profile string) (*Driver, error) {
 	return FromProfile(p)
 }
 
-// FromProfile returns a healthy node made from a copy of p.
+// FromProfile returns a node made from a copy of p.
 func FromProfile(p Profile) (*Driver, error) {
 	if p.Family.Traits().Base == "" {
 		return nil, fmt.Errorf("simulator profile has the unknown family %q", p.Family)
@@ -91,7 +91,13 @@ func FromProfile(p Profile) (*Driver, error) {
 		}) {
 			return nil, fmt.Errorf("chip %d of the simulator profile shares an ID with an earlier one", i)
 		}
-		n.chips = append(n.chips, &chip{Chip: c, index: i})
+		n.chips = append(n.chips, &chip{Chip: c, index: i, faults: c.Faults, shared: c.Shared})
+		for call, status := range c.Fails {
+			if status == 0 {
+				return nil, fmt.Errorf("chip %d of the simulator profile fails %.40q with status 0, which is no failure", i, call)
+			}
+			n.rules = append(n.rules, &rule{call, c.Physical, status})
+		}
 	}
 	return d, nil
 }
