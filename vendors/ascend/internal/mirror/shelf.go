@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -151,4 +152,9 @@ func replace(folder *os.Root, name, text string) error {
 		_ = folder.Remove(staged) // The next try removes it otherwise.
 	}
 	return err
+}
+
+// HasFolder reports whether the host has a writable folder for any kind.
+func HasFolder(hostRoot string) bool {
+	return slices.ContainsFunc(kinds(), func(k kind) bool { return unix.Access(filepath.Join(hostRoot, k.dir), unix.W_OK) == nil })
 }
