@@ -184,13 +184,16 @@ func TestDoctorGivesUpOnAStuckDriver(t *testing.T) {
 
 func TestDoctorTellsOfARivalPlugin(t *testing.T) {
 	r := soundNode(t, "910B")
-	r.start(res910)
-	rival, err := net.Listen("unix", r.path("plugins/Ascend910-5c.sock"))
-	must(t, err)
-	defer rival.Close()
-	r.diagnose(1, "FAIL +plugins .*Ascend910-5c.sock")
-	r.halt(res910)
-	r.diagnose(0, "WARN +plugins .*Ascend910-5c.sock")
+	serve := func(name string) {
+		listener, err := net.Listen("unix", r.path("plugins/"+name))
+		must(t, err)
+		t.Cleanup(func() { listener.Close() })
+	}
+	serve("nvidia.sock")
+	serve("Ascend910-5c.sock")
+	r.diagnose(0, "WARN +plugins .* on Ascend910-5c.sock, and")
+	serve("Ascend910.873fd9.00000001.sock")
+	r.diagnose(1, "FAIL +plugins .*Ascend910-5c.sock while Berth serves")
 }
 
 func TestDoctorAllowsIntendedSharingButWantsTheShareMode(t *testing.T) {
