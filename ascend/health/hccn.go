@@ -54,11 +54,21 @@ func (t *HCCNTool) Link(ctx context.Context, id ascend.PhysicalID) (LinkState, e
 	if err != nil {
 		return LinkUnknown, fmt.Errorf("asking hccn_tool for the link of chip %d: %w", id, err)
 	}
-	answers := regexp.MustCompile(`(?m)^\s*link status:[ \t]*(UP|DOWN)\s*$`).FindAllSubmatch(output, 2)
-	if len(answers) != 1 {
-		return LinkUnknown, fmt.Errorf("hccn_tool gave no clear link status for chip %d: %.200q", id, output)
+	state := parseLink(output)
+	if state == LinkUnknown {
+		return state, fmt.Errorf("hccn_tool gave no clear link status for chip %d: %.200q", id, output)
 	}
-	return LinkState(answers[0][1]), nil
+	return state, nil
+}
+
+var linkStatus = regexp.MustCompile(`(?m)^\s*link status:[ \t]*(UP|DOWN)\s*$`)
+
+// parseLink believes only an output with exactly one answer.
+func parseLink(output []byte) LinkState {
+	if answers := linkStatus.FindAllSubmatch(output, 2); len(answers) == 1 {
+		return LinkState(answers[0][1])
+	}
+	return LinkUnknown
 }
 
 func (t *HCCNTool) run(ctx context.Context, id ascend.PhysicalID) ([]byte, error) {
