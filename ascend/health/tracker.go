@@ -58,8 +58,11 @@ func NewTracker(config Config, saved State, now time.Time) *Tracker {
 		c := t.chip(id, now)
 		c.history, c.waiting = h.clone(), true
 		c.restored = map[ascend.FaultCode]bool{}
-		for _, f := range h.Faults {
+		for i, f := range c.Faults {
 			c.restored[f.Code] = true
+			if !f.Active {
+				c.Faults[i].Settled = time.Time{} // Events were missed, so the list is the only witness.
+			}
 		}
 		c.clampTimes()
 	}

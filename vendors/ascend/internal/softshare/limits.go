@@ -16,6 +16,8 @@ const Whole = 100
 
 const annotationPrefix = "huawei.com/scheduler.softShareDev."
 
+var jobFolder = regexp.MustCompile(`^[a-z0-9-]+\.[A-Za-z0-9][A-Za-z0-9._-]*$`)
+
 // Limits are a pod's share of a chip.
 type Limits struct {
 	// Cores is a percentage.
@@ -57,7 +59,7 @@ func jobOf(pod cluster.Pod) (string, error) {
 	for _, label := range labels {
 		if name := pod.Labels[label]; name != "" {
 			job := pod.Namespace + "." + name
-			if !regexp.MustCompile(`^[a-z0-9-]{1,63}\.[A-Za-z0-9][A-Za-z0-9._-]{0,62}$`).MatchString(job) {
+			if len(pod.Namespace) > 63 || len(name) > 63 || !jobFolder.MatchString(job) {
 				return "", fmt.Errorf("label %s is %.64q, which cannot name a folder", label, name)
 			}
 			return job, nil

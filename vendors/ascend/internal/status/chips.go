@@ -104,6 +104,7 @@ func causes(s *node.State, c node.Chip) []cause {
 		{c.Cordon != nil, "cordoned", "it is cordoned: " + cordon.Reason, "once it may be used again, run: " + uncordon},
 		{c.Report.Separated, "separated", "", "have the chip checked, then run: " + uncordon},
 		{c.Report.Lost, "lost", "", cure(s, c, "check the card's seating and power, then restart the node")},
+		{c.Report.Unexplained != 0, "fault", "", driverLog},
 		{!sound, "fault", "", cure(s, c, "look the code up in Huawei's fault reference; the chip returns by itself once the fault has cleared")},
 		{c.Unlisted, "unlisted", "the driver no longer lists it", driverLog},
 		{c.PolledAt.IsZero(), "unread", "its health could not be read yet", driverLog},
