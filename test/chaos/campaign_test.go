@@ -212,7 +212,7 @@ func (c *campaign) checkFlat(usages []usage) {
 		return
 	}
 	first, last := usages[0], usages[len(usages)-1]
-	if last.heapKiB > first.heapKiB+8<<10 || last.descriptors > first.descriptors+4 || last.threads > first.threads+6 {
+	if last.memoryKiB > first.memoryKiB+8<<10 || last.descriptors > first.descriptors+4 || last.threads > first.threads+6 {
 		c.t.Errorf("the plugin grew from %+v to %+v", first, last)
 	}
 	age := time.Since(c.plugin.started).Round(time.Second)

@@ -191,9 +191,10 @@ func (p *process) end(signal syscall.Signal) {
 	<-p.exited
 }
 
-type usage struct{ heapKiB, threads, descriptors int }
+type usage struct{ memoryKiB, threads, descriptors int }
 
-// usage takes the least of several readings, so that work in progress does not count.
+// usage is the reading with the fewest descriptors of several, so that work in
+// progress does not count. Memory leaves out the pages of mapped files.
 func (p *process) usage(t *testing.T) (least usage) {
 	dir := fmt.Sprint("/proc/", p.cmd.Process.Pid)
 	for i := range 5 {

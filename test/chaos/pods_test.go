@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -30,15 +31,14 @@ type order struct {
 	excuse string
 }
 
-func (c *campaign) startPod() { c.admit(nil) }
+func (c *campaign) startPod() { c.admit(func() {}, "") }
 
-// admit places a pod and has the kubelet admit it, while meanwhile runs.
-func (c *campaign) admit(meanwhile func()) {
+// admit places a pod and has the kubelet admit it while meanwhile runs, which may
+// be an excuse for refusing it.
+func (c *campaign) admit(meanwhile func(), excuse string) {
 	o := c.place()
 	if o == nil {
-		if meanwhile != nil {
-			meanwhile()
-		}
+		meanwhile()
 		return
 	}
 	c.bind(o)
@@ -51,10 +51,8 @@ func (c *campaign) admit(meanwhile func()) {
 		grants, err = c.kubelet.Admit(ctx, o.Pod)
 		done <- err
 	}()
-	if meanwhile != nil {
-		meanwhile()
-		o.excuse = "the plugin was killed"
-	}
+	meanwhile()
+	o.excuse = cmp.Or(o.excuse, excuse)
 	if err := <-done; err != nil {
 		c.refused(o, err)
 		return

@@ -156,7 +156,7 @@ func (c *campaign) killPlugin() {
 		c.stop(syscall.SIGKILL)
 	}
 	if delay := c.upTo(8 * time.Millisecond); c.oneIn(3) {
-		c.admit(func() { time.Sleep(delay); kill() })
+		c.admit(func() { time.Sleep(delay); kill() }, "the plugin was killed")
 	} else {
 		kill()
 	}
@@ -188,10 +188,16 @@ func (c *campaign) cutAPI() {
 		mode apitest.Mode
 		part part
 	}{{"refusing", apitest.Refuse, apiLink}, {"hanging", apitest.Hang, apiLink}, {"losing replies", apitest.LoseReplies, apiWrites}}...)
-	length := c.length()
-	c.note("API outages, "+outage.name, length)
-	c.api.SetMode(outage.mode)
-	c.beginUntilUndone(outage.part, length, func() { c.api.SetMode(apitest.Up) })
+	length, excuse := c.length(), ""
+	if c.volcano && outage.part == apiLink {
+		excuse = "the API server went away with its booking"
+	}
+	// A pod that has just been bound is the last that an outage lets through.
+	c.admit(func() {
+		c.note("API outages, "+outage.name, length)
+		c.api.SetMode(outage.mode)
+		c.beginUntilUndone(outage.part, length, func() { c.api.SetMode(apitest.Up) })
+	}, excuse)
 }
 
 func (c *campaign) endWatches() {

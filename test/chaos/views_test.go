@@ -28,6 +28,7 @@ type status struct {
 	StateFile   struct{ Writable bool }
 	Chips       []struct {
 		Healthy bool
+		State   string
 		Why     string
 		Holders []struct{ Name string }
 	}
@@ -142,7 +143,7 @@ func (c *campaign) compare(exact bool) error {
 			}
 		}
 	}
-	if err := c.compareList(s); err != nil {
+	if err := c.compareList(s, exact); err != nil {
 		return err
 	}
 	if exact {
@@ -224,11 +225,19 @@ func (c *campaign) comparePublished(chip *chip, s status, published deviceList, 
 }
 
 // compareList holds the kubelet's list against a status that fits the model.
-func (c *campaign) compareList(s status) error {
+func (c *campaign) compareList(s status, exact bool) error {
 	list := c.kubelet.Lists()[c.resource()]
 	unhealthy := unhealthyIDs(list)
 	out := c.where(func(chip *chip) bool { return !s.Chips[chip.Physical].Healthy })
-	if len(list.Devices) != len(c.chips)*c.idsPerChip || len(unhealthy) != len(out)*c.idsPerChip ||
+	// The free parts of a chip that is left to its pods are unhealthy too.
+	least, most := len(out)*c.idsPerChip, len(out)*c.idsPerChip
+	for _, chip := range c.where(func(chip *chip) bool { return c.sharing != never && s.Chips[chip.Physical].State == "draining" }) {
+		spare := c.idsPerChip - c.used(chip)
+		if most += spare; !c.lingers(chip, exact) {
+			least += spare
+		}
+	}
+	if len(list.Devices) != len(c.chips)*c.idsPerChip || len(unhealthy) < least || len(unhealthy) > most ||
 		!c.volcano && slices.ContainsFunc(out, func(chip *chip) bool { return !unhealthy[framework.DeviceID(chip.String())] }) {
 		return fmt.Errorf("%v are unhealthy, and of the kubelet's %d IDs these %d are: %.300s", out, len(list.Devices), len(unhealthy), fmt.Sprint(unhealthy))
 	}
