@@ -52,6 +52,7 @@ type link struct {
 	// latest is the verdict of the samples from latestSince on.
 	latest      string
 	latestSince time.Time
+	wasUp       bool
 }
 
 // observe takes a sample. An empty one is no evidence either way.
@@ -63,6 +64,7 @@ func (l link) observe(sample string, now time.Time) link {
 		l.latest = ""
 		return l
 	}
+	l.wasUp = l.wasUp || sample == stateUp
 	if verdict(sample) != l.latest {
 		l.latest, l.latestSince = verdict(sample), now
 	}
@@ -90,6 +92,7 @@ func judge(names []string, links map[string]link, before Chip) Chip {
 		case stateAbsent:
 			chip.Health = SubHealthy
 		}
+		chip.WasUp = chip.WasUp || links[name].wasUp
 		if !isVacancy(name) {
 			chip.Interfaces = append(chip.Interfaces, name)
 		}

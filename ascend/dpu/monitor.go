@@ -60,6 +60,9 @@ type Chip struct {
 	Since time.Time
 	// Interfaces are sorted. Down are those of them that are seen to be down.
 	Interfaces, Down []string
+	// WasUp says that the Monitor has seen one of them up. If not, a job that runs
+	// on the chip may well not depend on them.
+	WasUp bool
 }
 
 func (s *State) report(format string, args ...any) {

@@ -70,8 +70,8 @@ func TestChipsWithoutNetworkAreListedAndWithheldOnRequest(t *testing.T) {
 		must(t, os.Symlink("../..", r.path(dir+"/net/"+name+"/device")))
 		must(t, os.Symlink("../../devices/ub/"+name+"/net/"+name, r.path("host/sys/class/net/"+name)))
 	}
-	data := r.awaitPublished(resA5+"-DPUUnhealthy", "npu-4,npu-5,npu-6,npu-7")
-	equal(t, "sub-healthy chips", strings.Count(data[string(resA5)+"-Fault"], "DpuSubhealthy"), 4)
+	data := r.awaitPublished(resA5+"-DPUUnhealthy", "npu-5,npu-6,npu-7") // The job never had its ports.
+	equal(t, "sub-healthy chips", strings.Count(data[string(resA5)+"-Fault"], "DpuSubhealthy"), 5)
 	r.awaitUnhealthy(resA5, named("npu-", 5, 6, 7)...)
 	r.awaitEvent("DPUDown")
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/berth/berth/ascend"
 	"github.com/berth/berth/framework"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
+	"github.com/berth/berth/vendors/ascend/internal/inject"
 	"github.com/berth/berth/vendors/ascend/internal/ledger"
 	"github.com/berth/berth/vendors/ascend/internal/node"
 	"github.com/berth/berth/vendors/ascend/internal/volcano"
@@ -107,7 +108,7 @@ func (p corePool) fill(ctx context.Context, o *order) (framework.Allocation, err
 		return framework.Allocation{}, err
 	}
 	allocation, err := o.answer(o.devices)
-	if o.injector.Method() != InjectNodes {
+	if o.injector.Method() != inject.Nodes {
 		maps.Copy(allocation.Env, worldEnv(len(o.devices)))
 	}
 	return allocation, err

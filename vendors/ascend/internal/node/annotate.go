@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/berth/berth/ascend"
 	"github.com/berth/berth/ascend/mindcluster"
@@ -92,12 +93,15 @@ func (n *Node) annotations(s *State, pod cluster.Pod, grants []ledger.Grant, boo
 	if _, placed := pod.Annotations[mindcluster.PredicateTimeAnnotation]; placed && placeholders {
 		want[mindcluster.PredicateTimeAnnotation] = mindcluster.PredicateTimeServed
 	}
-	// A running job's rank table must not change, so this is written once.
+	// A running job's rank table must not change, so this is written once, and again
+	// only to add rank levels that were not known then.
 	self, known := n.link.Node()
 	ranked := s.Inventory.Family != ascend.FamilyA5 || s.ranked
-	if known && ranked && (!right || pod.Annotations[s.Names.PodConfiguration] == "") {
+	present := pod.Annotations[s.Names.PodConfiguration]
+	if known && ranked && (!right || present == "" || len(s.Ranks.Levels) > 0) {
 		described := mindcluster.Pod{Name: pod.Name, UID: string(pod.UID), HostIP: self.InternalIP, Chips: chips, StaticVNPU: static, NodeLabels: self.Labels}
-		if text, ok := n.describe(s).PodConfiguration(described); ok {
+		text, ok := n.describe(s).PodConfiguration(described)
+		if ok && (!right || present == "" || strings.Count(text, `"level":`) > strings.Count(present, `"level":`)) {
 			want[s.Names.PodConfiguration] = text
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/berth/berth/ascend/dpu"
 	"github.com/berth/berth/ascend/health"
 	"github.com/berth/berth/ascend/mindcluster"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
@@ -41,6 +42,7 @@ func (n *Node) Preview(ctx context.Context) (Preview, error) {
 	n.driverTrouble(ctx, topicPoll, n.poll(ctx, everyChip)...)
 	n.previewLinks(ctx)
 	n.fabric.monitor = newDPUMonitor(n.config.HostRoot)
+	n.fabric.monitor.Update(n.config.Inventory, time.Now().Add(-dpu.Debounce)) // As if it had lasted.
 	n.readFabric(ctx)
 	n.complain(topicHardware, asErrors(n.config.Inventory.Problems)...)
 

@@ -122,6 +122,10 @@ func (n *Node) deviceInfo(s *State) mindcluster.DeviceInfo {
 	mapped := !slices.ContainsFunc(s.Grants, unmapped)
 	for _, chip := range s.Chips {
 		whole, dpus := s.Names.Chip(chip.Physical), s.DPUs.Chips[chip.Physical]
+		// Volcano restarts the job of a chip that is listed as without DPUs.
+		if dpus.Health == dpu.Unhealthy && !dpus.WasUp && (len(chip.Holders) > 0 || !mapped) {
+			dpus.Health = dpu.SubHealthy
+		}
 		report := chip.Report
 		if chip.Withdrawn && !chip.Healthy {
 			report.Chip.Unhealthy, report.Network.Unhealthy = true, s.Inventory.Family.Traits().Is910

@@ -27,6 +27,7 @@ const (
 	topicOwners    Topic = "HoldersUnknown"
 	topicVNPUs     Topic = "VNPUNotRemoved"
 	topicStrangers Topic = "VNPUOfUnknownOrigin"
+	topicSkipped   Topic = "VNPUNotOffered"
 	topicUnmapped  Topic = "ChipsOfPodUnknown"
 	topicRanks     Topic = "RankTopologyProblem"
 	topicDPUs      Topic = "DPUProblem"
@@ -82,11 +83,14 @@ func texts(errs ...error) []string {
 
 // logChanges tells of each chip whose standing has changed.
 func (n *Node) logChanges(previous, next *State) {
-	var down []string
+	var down, skipped []string
 	for _, chip := range next.Chips {
 		name := next.Names.Chip(chip.Physical)
 		if next.DPUs.Chips[chip.Physical].Health == dpu.Unhealthy {
 			down = append(down, "all network interfaces of "+string(name)+" are down")
+		}
+		for _, vnpu := range n.unknownVNPUs(chip.Chip) {
+			skipped = append(skipped, fmt.Sprintf("vNPU %d of %s is not offered: %q with %d cores is no known template", vnpu.ID, name, vnpu.Template, vnpu.Cores))
 		}
 		before := Chip{Healthy: true}
 		if previous != nil {
@@ -102,6 +106,10 @@ func (n *Node) logChanges(previous, next *State) {
 		switch {
 		case !chip.Healthy:
 			log.Warnf("Unhealthy: %s", chip.Refusal)
+			// The fault's own Event has MindCluster's text, which names no pod.
+			if before.Healthy && len(chip.Holders) > 0 && n.link != nil && !n.config.Preview {
+				n.link.Emit(mindcluster.NewEvent("ChipFailedUnderPod", fmt.Sprintf("%s, which %s holds, is Unhealthy: %s", name, chip.Holders[0], chip.Refusal), next.At))
+			}
 		case chip.Refusal != "":
 			log.Warnf("Left to its present job, and refused to new ones: %s", chip.Refusal)
 		default:
@@ -109,6 +117,7 @@ func (n *Node) logChanges(previous, next *State) {
 		}
 	}
 	n.report(topicDPUsDown, down...)
+	n.report(topicSkipped, skipped...)
 	n.report(topicStrangers, n.strangers(next)...)
 	var unknown []string
 	for _, grant := range next.Grants {

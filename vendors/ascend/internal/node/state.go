@@ -187,6 +187,13 @@ func heldVNPUs(grants []ledger.Grant, chip ascend.PhysicalID) []ascend.VNPU {
 	return vnpus
 }
 
+// unknownVNPUs are those of a chip that no resource stands for.
+func (n *Node) unknownVNPUs(chip ascend.Chip) []ascend.VNPU {
+	return slices.DeleteFunc(slices.Clone(chip.VNPUs), func(v ascend.VNPU) bool {
+		return v.Cores > 0 && slices.Contains(n.inventory.Family.Traits().Templates, v.Template)
+	})
+}
+
 // judge sets Healthy and Refusal.
 func (n *Node) judge(chip *Chip, dpus dpu.Chip, inUse, misfit bool) {
 	usable, fatal := chip.Report.Verdict(health.Use{InUse: true, HotReset: n.config.Reset.Enabled})
@@ -206,6 +213,8 @@ func (n *Node) judge(chip *Chip, dpus dpu.Chip, inUse, misfit bool) {
 		doubt = "its health could not be read yet"
 	case chip.SplitUnknown:
 		doubt = "the driver has not told whether it is split into vNPUs"
+	case len(chip.VNPUs) > 0 && len(n.unknownVNPUs(chip.Chip)) == len(chip.VNPUs):
+		doubt = "it is split into vNPUs that cannot be offered"
 	case n.config.DPUWithdraw && dpus.Health == dpu.Unhealthy:
 		doubt = fmt.Sprintf("its network interfaces %v are down", dpus.Down)
 	}

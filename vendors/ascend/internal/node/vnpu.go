@@ -116,20 +116,27 @@ func (n *Node) create(ctx context.Context, id ascend.PhysicalID, template ascend
 	n.vnpus.Made, n.vnpus.Ordered = append(slices.Clone(n.vnpus.Made), vnpu.On(id)), earlier
 	n.mu.Unlock()
 	n.scan(ctx)
-	n.update(func() { n.inventory = withVNPU(n.inventory, id, vnpu) })
+	n.update(func() {
+		n.editVNPUs(id, func(vnpus []ascend.VNPU) []ascend.VNPU {
+			if slices.ContainsFunc(vnpus, func(v ascend.VNPU) bool { return v.ID == vnpu.ID }) {
+				return vnpus
+			}
+			return append(vnpus, vnpu)
+		})
+	})
 	n.Step()
 	return enter(vnpu.On(id))
 }
 
-// withVNPU adds a vNPU that a scan has failed to read.
-func withVNPU(inv ascend.Inventory, id ascend.PhysicalID, vnpu ascend.VNPU) ascend.Inventory {
-	inv.Chips = slices.Clone(inv.Chips)
-	for i, chip := range inv.Chips {
-		if chip.Physical == id && chip.SplitStale {
-			inv.Chips[i].VNPUs = append(slices.Clone(chip.VNPUs), vnpu)
+// editVNPUs puts our own change into the inventory, which a scan may be slow or
+// unable to do. It needs n.mu.
+func (n *Node) editVNPUs(id ascend.PhysicalID, edit func([]ascend.VNPU) []ascend.VNPU) {
+	n.inventory.Chips = slices.Clone(n.inventory.Chips)
+	for i, chip := range n.inventory.Chips {
+		if chip.Physical == id {
+			n.inventory.Chips[i].VNPUs = edit(slices.Clone(chip.VNPUs))
 		}
 	}
-	return inv
 }
 
 // ClearChip waits for a chip to be rid of the vNPUs of pods that have ended, and
@@ -192,7 +199,7 @@ func (n *Node) strangers(s *State) []string {
 	var problems []string
 	for _, chip := range s.Chips {
 		for _, vnpu := range chip.VNPUs {
-			if device := vnpu.On(chip.Physical); !slices.Contains(n.vnpus.Made, device) && !granted(s.Grants, device) {
+			if device := vnpu.On(chip.Physical); !chip.SplitStale && !slices.Contains(n.vnpus.Made, device) && !granted(s.Grants, device) {
 				problems = append(problems, fmt.Sprintf("%s is not known to have been made for a pod, so it stays, and pods that are booked on its cores fail", s.Names.Device(device)))
 			}
 		}
@@ -296,6 +303,9 @@ func (n *Node) destroy(ctx context.Context, s *State, device ascend.Device) erro
 		n.update(func() {
 			n.vnpus.Made = slices.DeleteFunc(slices.Clone(n.vnpus.Made), func(d ascend.Device) bool { return d == device })
 			delete(n.vnpus.idleSince, device)
+			n.editVNPUs(device.Chip, func(vnpus []ascend.VNPU) []ascend.VNPU {
+				return slices.DeleteFunc(vnpus, func(v ascend.VNPU) bool { return v.ID == device.VNPU })
+			})
 		})
 	}
 	return err
