@@ -209,11 +209,15 @@ func (p part) lab(command string) {
 	}
 }
 
-// join makes the node's object and its kubeconfig.
+// join makes the node's object, the plugin's own pod and its kubeconfig.
 func (n *node) join(as role, tapped bool) {
 	n.api.create("/api/v1/nodes", n.name, corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: n.name},
 		Status:     corev1.NodeStatus{Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: "192.0.2.1"}}},
+	})
+	n.api.create(pods, n.name, corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: n.name},
+		Spec:       corev1.PodSpec{NodeName: n.name, TerminationGracePeriodSeconds: new(int64(0)), Containers: []corev1.Container{{Name: "main", Image: "none"}}},
 	})
 	n.api.removeLater(configMaps + "/" + n.deviceInfo())
 	address, ca := n.api.url, n.api.ca

@@ -28,7 +28,8 @@ const (
 type suite struct {
 	// dir has the two programs and the driver's libraries.
 	dir string
-	// window is how long idle nodes are watched.
+	// window is how long idle nodes are watched. The default is two polls of
+	// the narrow role.
 	window time.Duration
 	// driverCalls and overlaps are summed over all nodes that have ended.
 	driverCalls, overlaps int
@@ -49,7 +50,7 @@ func BenchmarkBerth(b *testing.B) {
 	}
 	whole := part{s, b}
 	var err error
-	s.window, err = time.ParseDuration(cmp.Or(os.Getenv("BENCH_IDLE"), "2m"))
+	s.window, err = time.ParseDuration(cmp.Or(os.Getenv("BENCH_IDLE"), "100s"))
 	whole.must(err)
 	whole.build()
 	before := loadAverage()
@@ -59,7 +60,7 @@ func BenchmarkBerth(b *testing.B) {
 		run  func(part)
 	}{
 		{"start", part.start}, {"restart", part.restart}, {"fault", part.fault}, {"allocate", part.allocate}, {"prefer", part.prefer},
-		{"volcano", part.volcano}, {"publish", part.publish}, {"growth", part.grow}, {"idle", part.idle}, {"fleet", part.runFleet},
+		{"volcano", part.volcano}, {"publish", part.publish}, {"growth-idle", part.idle}, {"fleet", part.runFleet},
 	} {
 		var once sync.Once
 		b.Run(each.name, func(b *testing.B) {

@@ -18,9 +18,7 @@ const (
 	fleetSize = 200
 	// projected is the cluster for which the load is worked out.
 	projected = 5000
-	// fleetWindow is two polls of the narrow role.
-	fleetWindow = 100 * time.Second
-	outage      = 15 * time.Second
+	outage    = 15 * time.Second
 	// aftermath is longer than the longest pause between retries.
 	aftermath = 8 * time.Second
 )
@@ -68,14 +66,15 @@ func (p part) runFleet() {
 		return
 	}
 	var halves [2]fleet
-	began := time.Now()
 	for i := range fleetSize {
-		n := p.newHost(spec{api: api, role: role(i % 2)})
-		halves[i%2] = append(halves[i%2], n)
-		n.runInProcess()
-		n.awaitPublished(began)
+		halves[i%2] = append(halves[i%2], p.newHost(spec{api: api, role: role(i % 2)}))
 	}
-	all := slices.Concat(halves[:]...)
+	all, began := slices.Concat(halves[:]...), time.Now()
+	for _, n := range all {
+		n.runInProcess()
+		time.Sleep(3 * breath)
+	}
+	all.awaitPublished(began)
 	p.fleet.head = []string{"Requests", "A node, chart's role", "A node, narrow role", "5,000 nodes, chart's role", "5,000 nodes, narrow role"}
 	// report adds a row of the requests between two times, divided by per.
 	report := func(name string, from, to time.Time, per float64) {
@@ -88,7 +87,7 @@ func (p part) runFleet() {
 	time.Sleep(2 * quietSecond)
 	report("At start", began, time.Now(), 1)
 
-	window := min(p.window, fleetWindow)
+	window := p.window
 	began = time.Now()
 	time.Sleep(window)
 	report(fmt.Sprintf("Idle, a minute (over %v)", window), began, time.Now(), window.Minutes())
@@ -132,7 +131,7 @@ func (p part) runFleet() {
 func (p part) spread(all fleet, back time.Time) (busiest time.Time) {
 	p.comeback = table{head: []string{"Second after the server's return", "Requests", "Accepted", "Nodes that have published"}}
 	most := 0
-	for from := back; time.Since(from) > time.Second; from = from.Add(time.Second) {
+	for from := back; len(all.since(from, nil)) > 0; from = from.Add(time.Second) {
 		to := from.Add(time.Second)
 		made := all.since(from, func(r request) bool { return r.at.Before(to) })
 		if len(made) > most {

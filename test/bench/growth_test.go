@@ -55,7 +55,8 @@ func (p part) populate(s size) *node {
 	return n
 }
 
-func (p part) grow() {
+// grow times each size alone, and returns the nodes with their plugins stopped.
+func (p part) grow() (grown []*node) {
 	for _, s := range sizes() {
 		n := p.populate(s)
 		fault := "by polling" // The 310P has no events.
@@ -79,17 +80,19 @@ func (p part) grow() {
 			}, 11
 		}
 		took := repeat(rounds, allocate).median()
-		p.growth.set(s.name, repeat(7, n.relaunch).median(), fault, took)
+		p.growth.set(s.name, repeat(5, n.relaunch).median(), fault, took)
+		grown = append(grown, n)
 	}
+	return grown
 }
 
-// idle watches many nodes in one window, since each rate needs minutes.
+// idle watches all sizes and roles in one window, since each rate needs minutes.
 func (p part) idle() {
-	floor := p.newFloor().up()
-	var grown []*node
-	for _, s := range sizes() {
-		grown = append(grown, p.populate(s))
+	grown := p.grow()
+	for _, n := range grown {
+		n.up()
 	}
+	floor := p.newFloor().up()
 	api := p.labAPI("Idle API requests, and a deleted ConfigMap")
 	quiet := []*node{p.newBerth(spec{api: api}).up()}
 	var robbed []*node
@@ -131,10 +134,10 @@ func (p part) idle() {
 }
 
 // allowance is how many requests an idle node may make: 0.33 a minute with
-// watches, and 3 in each minute begun without.
+// watches, and 3 a minute without. A window under a minute may have all three.
 func (r role) allowance(window time.Duration) int {
 	if r == chartRole {
 		return int(0.33 * window.Minutes())
 	}
-	return 3 * int((window+time.Minute-1)/time.Minute)
+	return int(3 * max(1, window.Minutes()))
 }

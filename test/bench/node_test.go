@@ -73,7 +73,7 @@ func (p part) newNode(resource framework.ResourceName) *node {
 	p.must(err)
 	p.Cleanup(n.kubelet.Stop)
 	// A real kubelet always has the plugin's own pod.
-	_, err = n.kubelet.Admit(p.ctx(), kubelettest.Pod{Namespace: "kube-system", Name: n.name, Containers: []kubelettest.Container{{Name: "main"}}})
+	_, err = n.kubelet.Admit(p.ctx(), kubelettest.Pod{Name: n.name, Containers: []kubelettest.Container{{Name: "main"}}})
 	p.must(err)
 	return n
 }
