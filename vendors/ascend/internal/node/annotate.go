@@ -100,7 +100,7 @@ func (n *Node) annotations(s *State, pod cluster.Pod, grants []ledger.Grant, boo
 	present := pod.Annotations[s.Names.PodConfiguration]
 	if known && ranked && (!right || present == "" || len(s.Ranks.Levels) > 0) {
 		described := mindcluster.Pod{Name: pod.Name, UID: string(pod.UID), HostIP: self.InternalIP, Chips: chips, StaticVNPU: static, NodeLabels: self.Labels}
-		text, ok := n.describe(s).PodConfiguration(described)
+		text, ok := s.hardware().PodConfiguration(described)
 		if ok && (!right || present == "" || strings.Count(text, `"level":`) > strings.Count(present, `"level":`)) {
 			want[s.Names.PodConfiguration] = text
 		}

@@ -46,6 +46,8 @@ func (n *Node) firstProbe(ctx context.Context) {
 // probe makes the regular driver calls.
 func (n *Node) probe(ctx context.Context) {
 	traits := n.config.Inventory.Family.Traits()
+	period := time.NewTicker(n.config.Period)
+	defer period.Stop()
 	policySet := n.config.Inventory.Family != ascend.FamilyA3
 	for {
 		if !policySet {
@@ -55,7 +57,7 @@ func (n *Node) probe(ctx context.Context) {
 			n.pollSwitches(ctx)
 		}
 		n.readLinks(ctx)
-		if !n.awaitPoll(ctx) {
+		if !n.awaitPoll(ctx, period.C) {
 			return
 		}
 
@@ -78,8 +80,7 @@ func (n *Node) probe(ctx context.Context) {
 }
 
 // awaitPoll confirms recoveries until the next full poll is due.
-func (n *Node) awaitPoll(ctx context.Context) bool {
-	period := time.After(n.config.Period)
+func (n *Node) awaitPoll(ctx context.Context, period <-chan time.Time) bool {
 	for {
 		var again <-chan time.Time
 		if at := n.confirmRecoveries(ctx); !at.IsZero() {

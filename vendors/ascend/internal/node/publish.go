@@ -100,11 +100,13 @@ func (n *Node) absorb(edits cluster.Edits, now time.Time) bool {
 	return len(edits.Released)+len(inherited) > 0
 }
 
+func (s *State) hardware() mindcluster.Node {
+	return mindcluster.Node{Inventory: s.Inventory, Names: s.Names, LevelLists: s.Ranks.Levels, CardType: string(s.Ranks.Product.Card)}
+}
+
 func (n *Node) describe(s *State) mindcluster.Node {
-	node := mindcluster.Node{
-		Inventory: s.Inventory, Names: s.Names, Devices: map[ascend.DeviceName]ascend.PhysicalID{},
-		LevelLists: s.Ranks.Levels, CardType: string(s.Ranks.Product.Card),
-	}
+	node := s.hardware()
+	node.Devices = map[ascend.DeviceName]ascend.PhysicalID{}
 	for _, chip := range s.Chips {
 		for _, entry := range n.config.Mode.Entries(s, chip) {
 			node.Devices[entry.Name] = chip.Physical
