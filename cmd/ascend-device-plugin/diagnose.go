@@ -8,12 +8,15 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/urfave/cli/v2"
 
 	"github.com/berth/berth/ascend"
 	"github.com/berth/berth/ascend/sim"
+	"github.com/berth/berth/framework"
 	plugin "github.com/berth/berth/vendors/ascend"
 )
 
@@ -65,47 +68,107 @@ func (s *settings) diagnosis(name, usage string, action cli.ActionFunc, own ...c
 		Name: name, Usage: usage, Flags: own, SkipFlagParsing: true, HideHelpCommand: true,
 		Description: "It changes nothing. It takes the plugin's flags, and in a plugin's container starts from those of that plugin.",
 		Action: func(c *cli.Context) error {
-			rest, err := forward(c, c.Args().Slice(), func(string) bool { return true })
+			rest, err := forward(c, c.Args().Slice(), c.Set)
 			if errors.Is(err, flag.ErrHelp) {
 				return cli.ShowSubcommandHelp(c)
 			} else if err != nil {
 				return usageError{errors.Join(append(s.problems, err)...)}
 			}
-			line, _ := os.ReadFile("/proc/1/cmdline") // If it cannot be read, it is no plugin of this container.
-			inherit(c, string(line))
+			environment := inherit(c, "/proc")
 			if err := s.finish(cli.NewContext(c.App, rest, c)); err != nil {
 				return usageError{err}
 			}
+			// The runtime gives this to a container's first process, and not to those of "kubectl exec".
+			s.options.AscendRuntime = s.options.AscendRuntime || slices.Contains(environment, "ASCEND_DOCKER_RUNTIME=True")
 			return action(c)
 		},
 	}
 }
 
-// inherit takes the flags that were not given from a process's command line, if
-// that is a plugin's.
-func inherit(c *cli.Context, line string) {
-	args := strings.Split(strings.TrimSuffix(line, "\x00"), "\x00")
-	if !strings.HasSuffix(filepath.Base(args[0]), "device-plugin") {
-		return
-	}
-	// It may be this very command.
-	if rest, err := forward(c, args[1:], func(string) bool { return false }); len(args) == 1 || rest.NArg() > 0 {
-		return
-	} else if err != nil {
-		fmt.Fprintf(c.App.ErrWriter, "The flags of process 1 are not used: %v\n", err)
-		return
+// runningPlugin is a process that serves chips, Berth's or MindCluster's.
+type runningPlugin struct {
+	// dir is its folder in /proc.
+	dir  string
+	args []string
+}
+
+// inherit takes the flags that were not given from the plugin in this container,
+// and says whether it has. It returns that plugin's environment, if it can.
+func inherit(c *cli.Context, proc string) (environment []string) {
+	found, err := findPlugin(c, proc)
+	if err != nil {
+		fmt.Fprintf(c.App.ErrWriter, "No flags were inherited: %v. Give the plugin's own, or the findings may be wrong.\n", err)
+		return nil
 	}
 	given := map[string]bool{}
 	for _, f := range c.App.Flags {
 		given[f.Names()[0]] = c.IsSet(f.Names()[0])
 	}
-	_, _ = forward(c, args[1:], func(name string) bool { return !given[name] }) // They have just been parsed.
-	fmt.Fprintf(c.App.ErrWriter, "Flags that were not given are those of process 1: %s\n", strings.Join(args[1:], " "))
+	_, _ = forward(c, found.args, func(name, value string) error { // They have just been parsed.
+		if given[name] {
+			return nil
+		}
+		return c.Set(name, value)
+	})
+	fmt.Fprintf(c.App.ErrWriter, "Flags that were not given are those of process %s: %s\n", filepath.Base(found.dir), strings.Join(found.args, " "))
+	return procList(found.dir, "environ")
 }
 
-// forward parses args, and sets the wanted flags where they are defined. The set
+// findPlugin looks at every process, since with hostPID the first is the host's.
+func findPlugin(c *cli.Context, proc string) (found runningPlugin, _ error) {
+	self := identity(filepath.Join(proc, "self"))
+	dirs, _ := filepath.Glob(filepath.Join(proc, "[0-9]*")) // The pattern is sound.
+	for _, dir := range dirs {
+		line := procList(dir, "cmdline")
+		if !strings.HasSuffix(line[0], "device-plugin") || self == "" || identity(dir) != self {
+			continue
+		}
+		pluginDir := framework.DefaultPluginDir
+		rest, err := forward(c, line[1:], func(name, value string) error {
+			if name == "plugin-dir" {
+				pluginDir = value
+			}
+			return nil
+		})
+		switch {
+		case c.IsSet("plugin-dir") && filepath.Clean(pluginDir) != filepath.Clean(c.String("plugin-dir")):
+			// It serves another kubelet.
+		case err != nil:
+			return found, fmt.Errorf("those of process %s cannot be read: %w", filepath.Base(dir), err)
+		case rest.NArg() > 0:
+			// It is a probe, or this very command.
+		case found.dir == "":
+			found = runningPlugin{dir, line[1:]}
+		case !slices.Equal(found.args, line[1:]): // A child that has just been forked has the same.
+			return found, errors.New("several plugins run in this container")
+		}
+	}
+	if found.dir == "" {
+		return found, errors.New("no plugin runs in this container")
+	}
+	return found, nil
+}
+
+// identity is a process's mount namespace and user, or "" if it cannot be read.
+// The user counts because on a host anyone can start a process of any name.
+func identity(dir string) string {
+	namespace, linkErr := os.Readlink(filepath.Join(dir, "ns/mnt"))
+	status, err := os.ReadFile(filepath.Join(dir, "status"))
+	if linkErr != nil || err != nil {
+		return ""
+	}
+	return namespace + string(regexp.MustCompile(`(?m)^Uid:.*`).Find(status))
+}
+
+// procList reads one of a process's lists. That of one that has ended has one empty item.
+func procList(dir, name string) []string {
+	text, _ := os.ReadFile(filepath.Join(dir, name))
+	return strings.Split(strings.TrimSuffix(string(text), "\x00"), "\x00")
+}
+
+// forward parses args, and calls take for each flag among them. The set
 // that it returns has no flags, and the remaining arguments.
-func forward(c *cli.Context, args []string, wanted func(name string) bool) (*flag.FlagSet, error) {
+func forward(c *cli.Context, args []string, take func(name, value string) error) (*flag.FlagSet, error) {
 	set, rest := flag.NewFlagSet("", flag.ContinueOnError), flag.NewFlagSet("", flag.ContinueOnError)
 	set.SetOutput(io.Discard)
 	for _, f := range append(c.Command.VisibleFlags(), c.App.Flags...) {
@@ -114,12 +177,7 @@ func forward(c *cli.Context, args []string, wanted func(name string) bool) (*fla
 			define = set.BoolFunc
 		}
 		if f != cli.HelpFlag {
-			define(name, "", func(value string) error {
-				if !wanted(name) {
-					return nil
-				}
-				return c.Set(name, value)
-			})
+			define(name, "", func(value string) error { return take(name, value) })
 		}
 	}
 	err := set.Parse(args)

@@ -2,7 +2,10 @@ package main
 
 import (
 	"encoding/json"
-	"io"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -63,21 +66,58 @@ func TestDoctorTakesFlagsOnEitherSideOfItsName(t *testing.T) {
 	h.contains(h.exits(1, "compare", "--simulate=910B"), "no API server")
 }
 
-func TestFlagsAreInheritedOnlyFromAServingPlugin(t *testing.T) {
-	for line, wantVolcano := range map[string]bool{
-		"/usr/local/bin/device-plugin -volcanoType=true -shareDevCount=9 ": true,
-		"device-plugin -volcanoType=true doctor ":                          false,
-		"device-plugin -volcanoType=true -unheardOf ":                      false,
-		"/sbin/init -volcanoType=true ":                                    false,
-		"":                                                                 false,
+func TestFlagsAreInheritedOnlyFromThePluginInThisContainer(t *testing.T) {
+	type process struct{ namespace, user, line string }
+	ours := func(line string) process { return process{"mnt:[2]", "0", line} }
+	const volcano = "/usr/local/bin/device-plugin -volcanoType=true -shareDevCount=9"
+	for name, c := range map[string]struct {
+		processes []process
+		want      string
+	}{
+		"first process":     {[]process{ours(volcano)}, "those of process 1: -volcanoType"},
+		"hostPID":           {[]process{{"mnt:[1]", "0", "/sbin/init"}, {"mnt:[3]", "0", "nvidia-device-plugin -x"}, ours(volcano)}, "those of process 3:"},
+		"probe and fork":    {[]process{ours("device-plugin probe live"), ours(volcano), ours(volcano)}, "those of process 2:"},
+		"another container": {[]process{{"mnt:[3]", "0", volcano}}, "No flags were inherited: no plugin"},
+		"another user":      {[]process{{"mnt:[2]", "1000", volcano}}, "No flags were inherited: no plugin"},
+		"no plugin":         {[]process{ours("/sbin/init -volcanoType=true"), ours(volcano + " doctor"), ours("")}, "No flags were inherited: no plugin"},
+		"two plugins":       {[]process{ours(volcano), ours("device-plugin")}, "No flags were inherited: several"},
+		"unknown flag":      {[]process{ours(volcano + " -unheardOf -logLevel=0")}, "No flags were inherited: those of process 1 cannot"},
 	} {
-		s := newSettings()
-		app := &cli.App{Flags: s.flags(), ErrWriter: io.Discard, Commands: []*cli.Command{{Name: "doctor", Action: func(c *cli.Context) error {
-			inherit(c, strings.ReplaceAll(line, " ", "\x00"))
-			return nil
-		}}}}
-		if err := app.Run([]string{"", "-shareDevCount=3", "doctor"}); err != nil || s.options.Volcano != wantVolcano || s.options.Shares != 3 {
-			t.Errorf("%q: error %v, Volcano %v, shares %d", line, err, s.options.Volcano, s.options.Shares)
-		}
+		t.Run(name, func(t *testing.T) {
+			h := &host{T: t, root: t.TempDir()}
+			add := func(dir string, p process) {
+				h.write(dir+"/cmdline", strings.ReplaceAll(p.line+" ", " ", "\x00"))
+				h.write(dir+"/status", "Name:\t"+dir+"\nUid:\t"+p.user+"\n")
+				h.must(errors.Join(os.Mkdir(h.path(dir+"/ns"), 0o755), os.Symlink(p.namespace, h.path(dir+"/ns/mnt"))))
+			}
+			add("self", ours("device-plugin doctor"))
+			for i, p := range c.processes {
+				add(strconv.Itoa(i+1), p)
+			}
+			var said strings.Builder
+			s := newSettings()
+			app := &cli.App{Flags: s.flags(), ErrWriter: &said, Commands: []*cli.Command{{Name: "doctor", Action: func(c *cli.Context) error {
+				inherit(c, h.root)
+				return nil
+			}}}}
+			h.must(app.Run([]string{"", "-shareDevCount=3", "doctor"}))
+			h.contains(said.String(), c.want)
+			if s.options.Volcano != strings.HasPrefix(c.want, "those") || s.options.Shares != 3 {
+				t.Errorf("Volcano %v, shares %d", s.options.Volcano, s.options.Shares)
+			}
+		})
 	}
+}
+
+func TestDoctorTakesTheFlagsAndTheRuntimeOfTheRunningPlugin(t *testing.T) {
+	h := newHost(t)
+	doctor := func(args ...string) string {
+		out, _ := h.command(append(args, "doctor")...).CombinedOutput() // This host fails other checks.
+		return string(out)
+	}
+	h.contains(doctor("--simulate=910B"), "No flags were inherited", "containers get device nodes")
+	h.env = []string{"ASCEND_DOCKER_RUNTIME=True"}
+	p := h.start()
+	h.env = nil
+	h.contains(doctor(), fmt.Sprintf("those of process %d:", p.cmd.Process.Pid), "Ascend910B, chips: 8", "the Ascend Docker Runtime started this container")
 }
