@@ -166,7 +166,7 @@ func (e *exam) shareMode(ctx context.Context) {
 	switch {
 	case len(off) > 0:
 		e.fail("it is off, so a second container cannot open "+strings.Join(off, ", "),
-			`As root on the host, run "npu-smi set -t device-share -i CARD -c CHIP -d 1" for each. The plugin never sets it.`)
+			"Turn it on as root on the host, as the manual of your driver describes. The plugin never sets it.")
 	case unknown != nil:
 		e.warn(unknown.Error(), "Make sure on the host that the driver lets several containers open a chip.")
 	default:

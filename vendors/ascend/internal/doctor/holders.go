@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/ascend"
+	"github.com/berth/berth/ascend/mindcluster"
 	"github.com/berth/berth/framework"
 	"github.com/berth/berth/framework/podresources"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
@@ -36,6 +37,8 @@ type claims struct {
 	all []claim
 	// incomplete says that some pod's chips may be missing from all.
 	incomplete bool
+	// placed says that Volcano has placed a pod, although the flags leave Volcano off.
+	placed bool
 }
 
 func (e *exam) holders(ctx context.Context) {
@@ -50,7 +53,7 @@ func (e *exam) holders(ctx context.Context) {
 		own := slices.DeleteFunc(slices.Clone(found.all), func(c claim) bool { return c.Chip != chip.Physical })
 		if clashing := e.clashes(own); len(clashing) > 0 {
 			e.fail(e.chipName(chip)+" is held twice: "+strings.Join(clashing, "; "),
-				"Delete the pod that should not have it. Then look for a second plugin or scheduler, or an edited annotation.")
+				"If these are the plugin's flags, delete the pod that should not have it. Then look for a second plugin or scheduler, or an edited annotation.")
 		}
 		processes, err := ask(ctx, e, chip, "the processes", ascend.Driver.Processes)
 		unread = cmp.Or(unread, err)
@@ -63,7 +66,10 @@ func (e *exam) holders(ctx context.Context) {
 			}
 		}
 	}
-	if found.incomplete {
+	if found.placed {
+		e.warn("Volcano has placed pods here, but -volcanoType is off, so the kubelet's IDs for them were not taken for chips",
+			"If the plugin runs with -volcanoType=true, give this command that flag too.")
+	} else if found.incomplete {
 		e.warn("the chips of some pods are not known, so a clash could be missed", "That needs pod-resources and, under Volcano, the API server and the pods' annotations.")
 	} else if e.failures == before {
 		e.pass("no chip is given to two pods against the settings")
@@ -89,6 +95,10 @@ func (e *exam) claims() claims {
 		var known *cluster.Pod
 		if pod, ok := owner.In(pods); ok {
 			known, owner = &pod, ledger.OwnerOf(pod)
+			if _, placed := pod.Annotations[mindcluster.PredicateTimeAnnotation]; placed && !e.Volcano {
+				c.placed, c.incomplete = true, true
+				return false // Its IDs may be placeholders.
+			}
 		}
 		devices := e.Mode.Resolve(e.Inventory, resource, ids, known)
 		for _, device := range devices {
@@ -117,6 +127,9 @@ func (e *exam) claims() claims {
 					c.all = append(c.all, claim{Device: *grant.Device, owner: owner, source: "the plugin's state"})
 					remembered++
 				}
+			}
+			if e.api == nil && remembered == len(ids) {
+				continue // Without the pod, nothing tells whether its IDs are placeholders.
 			}
 			if !resolve("pod-resources", owner, resource, ids, false) && remembered < len(ids) {
 				c.incomplete = true
