@@ -168,6 +168,19 @@ func TestEachModeGetsWhatItNeedsAndNoMore(t *testing.T) {
 	}
 }
 
+func TestTheDriversLibrariesHaveScratchFolders(t *testing.T) {
+	pod := render(t, "").pod(t, "").Spec
+	var scratch []string
+	for _, mount := range pod.Containers[0].VolumeMounts {
+		if !mount.ReadOnly && slices.ContainsFunc(pod.Volumes, func(v corev1.Volume) bool { return v.Name == mount.Name && v.EmptyDir != nil }) {
+			scratch = append(scratch, mount.MountPath)
+		}
+	}
+	if want := []string{"/run", "/tmp", "/var/log/lingqu"}; !slices.Equal(scratch, want) {
+		t.Errorf("got %q, want %q", scratch, want)
+	}
+}
+
 func TestPermissionsAreTheLeast(t *testing.T) {
 	least := map[string]string{
 		"/pods": "list watch patch", "/nodes": "get list watch", "/nodes/status": "patch",

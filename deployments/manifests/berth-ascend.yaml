@@ -140,6 +140,8 @@ spec:
             - {name: config, mountPath: /etc/berth-ascend, readOnly: true}
             - {name: run, mountPath: /run}
             - {name: tmp, mountPath: /tmp}
+            # The switch library of an A3 may need to write its log.
+            - {name: switch-log, mountPath: /var/log/lingqu}
             - name: device-plugins
               mountPath: "/var/lib/kubelet/device-plugins"
             - name: pod-resources
@@ -160,6 +162,8 @@ spec:
         - name: run
           emptyDir: {}
         - name: tmp
+          emptyDir: {}
+        - name: switch-log
           emptyDir: {}
         - name: device-plugins
           hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}

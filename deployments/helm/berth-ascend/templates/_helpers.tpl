@@ -32,6 +32,14 @@ Fills .into with the settings of each pool, by name. "default" is the nodes in n
   {{- if and $pool.dynamicVNPU $pool.softShareDir }}
     {{- fail (printf "pool %s: dynamicVNPU and softShareDir exclude each other" $name) }}
   {{- end }}
+  {{- /* The probes are processes of their own, and see none of the plugin's flags. */}}
+  {{- range $flag, $instead := dict "state-dir" "set BERTH_STATE_DIR in extraEnv, and mount that folder" "plugin-dir" "set kubelet.pluginDir" }}
+    {{- range $pool.extraArgs }}
+      {{- if regexMatch (printf "^--?%s(=|$)" $flag) . }}
+        {{- fail (printf "pool %s: --%s in extraArgs would hide the plugin from its probes; %s" $name $flag $instead) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
   {{- range $key := list "dynamicVNPU" "softShareDir" }}
     {{- if and (get $pool $key) (not $pool.volcano) }}
       {{- fail (printf "pool %s: %s needs volcano=true" $name $key) }}

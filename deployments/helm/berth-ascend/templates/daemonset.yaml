@@ -144,6 +144,8 @@ spec:
             - {name: config, mountPath: /etc/berth-ascend, readOnly: true}
             - {name: run, mountPath: /run}
             - {name: tmp, mountPath: /tmp}
+            # The switch library of an A3 may need to write its log.
+            - {name: switch-log, mountPath: /var/log/lingqu}
             {{- range $paths }}
             - name: {{ .name }}
               mountPath: {{ quote .at }}
@@ -163,6 +165,8 @@ spec:
         - name: run
           emptyDir: {}
         - name: tmp
+          emptyDir: {}
+        - name: switch-log
           emptyDir: {}
         {{- range $paths }}
         - name: {{ .name }}
