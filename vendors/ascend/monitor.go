@@ -4,7 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -24,6 +27,8 @@ const (
 )
 
 // Client talks to a running plugin through the socket in its state folder.
+// Status returns the report that "status -o json" prints; Live and Ready are the
+// probes; Cordon, Uncordon, Raise and Clear are the commands of those names.
 type Client = status.Client
 
 // NewClient returns a Client for the plugin with the same PluginDir and StateDir.
@@ -81,8 +86,11 @@ func (m *monitor) enter(phase status.Phase, why string) {
 	m.change(func() { m.phase, m.why = phase, why })
 }
 
+// awaitDriver idles only on a node without NPUs. Elsewhere the fault may be this
+// release's, and being ready would let a rollout take it to every node.
 func (m *monitor) awaitDriver(err error) {
-	if m.opts.WaitForNPUs && !errors.Is(err, ascend.ErrStuck) {
+	_, unseen := os.Stat(filepath.Join(m.opts.HostRoot, "dev/davinci_manager"))
+	if m.opts.WaitForNPUs && errors.Is(unseen, fs.ErrNotExist) && !errors.Is(err, ascend.ErrStuck) {
 		m.enter(status.Idle, err.Error())
 	} else {
 		m.enter(status.WaitingForDriver, err.Error())
