@@ -1,7 +1,20 @@
 # Prometheus alerting rules for the Ascend plugin. They name a node by the label "instance".
+# The name of the job that scrapes the plugin must contain "berth-ascend".
 groups:
   - name: berth-ascend
     rules:
+      - alert: AscendPluginDown
+        # The average also catches a plugin that answers now and then between crashes.
+        expr: avg_over_time(up{job=~".*berth-ascend.*"}[5m]) < 0.5
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The plugin on {{ $labels.instance }} does not answer"
+      - alert: AscendPluginRestarting
+        expr: changes(process_start_time_seconds{job=~".*berth-ascend.*"}[1h]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The plugin on {{ $labels.instance }} keeps restarting"
       - alert: AscendChipUnhealthy
         expr: berth_ascend_device{state=~"unhealthy|draining", reason!~"cordoned|reset"}
         for: 5m
@@ -15,7 +28,10 @@ groups:
         annotations:
           summary: "The scheduler is warned off {{ $labels.device }} on {{ $labels.instance }} ({{ $labels.reason }})"
       - alert: AscendFaultUnderPod
-        expr: berth_ascend_fault_start_time_seconds{holder_pod!="", level!~"NormalNPU|NotHandleFault|SubHealthFault"}
+        # The codes are those of the network, which stand for ever on a server without optics.
+        expr: >-
+          berth_ascend_fault_start_time_seconds{holder_pod!="", level!~"NormalNPU|NotHandleFault|SubHealthFault",
+          code!~"0*(81078603|81078607|110001024|110000002)"}
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.holder_namespace }}/{{ $labels.holder_pod }} holds {{ $labels.device }}, which has the fault {{ $labels.code }}"
@@ -31,7 +47,7 @@ groups:
         annotations:
           summary: "The health of {{ $labels.device }} on {{ $labels.instance }} has not been read for 10 minutes"
       - alert: AscendNotRegistered
-        expr: berth_registered{resource=~"huawei.com/.*"} == 0
+        expr: berth_registered == 0 and on (instance, job) berth_ascend_live
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -44,13 +60,13 @@ groups:
           summary: "The plugin on {{ $labels.instance }} is still {{ $labels.phase }}"
       - alert: AscendChipsGone
         # An idle plugin is ready, so nothing else tells of a node that has lost its driver.
-        expr: berth_ascend_phase{phase="idle"} and on (instance) max_over_time(berth_ascend_phase{phase="serving"}[1d])
+        expr: berth_ascend_phase{phase=~"idle|waiting-for-driver"} and on (instance) max_over_time(berth_ascend_phase{phase="serving"}[1d])
         for: 15m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} had chips within the last day, and now finds none"
       - alert: AscendAllocateFailing
-        expr: increase(berth_call_errors_total{method="Allocate", resource=~"huawei.com/.*"}[15m]) > 0
+        expr: increase(berth_call_errors_total{method="Allocate"}[15m]) > 0 and on (instance, job) berth_ascend_live
         labels: {severity: warning}
         annotations:
           summary: "A pod on {{ $labels.instance }} was refused {{ $labels.resource }}"

@@ -3,6 +3,33 @@ rule_files: [../alerts.yaml]
 tests:
   - interval: 1m
     input_series:
+      - {series: 'up{instance="dead", job="berth-ascend"}', values: '0x20'}
+      - {series: 'up{instance="looping", job="kube-system/berth-ascend"}', values: '0 0 0 1 0 0 0 1 0 0 0 1 0 0 0 1'}
+      - {series: 'up{instance="upgraded", job="berth-ascend"}', values: '1x8 0 0 1x10'}
+      - {series: 'up{instance="dead", job="other"}', values: '0x20'}
+    alert_rule_test:
+      - {alertname: AscendPluginDown, eval_time: 4m}
+      - alertname: AscendPluginDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {instance: dead, job: berth-ascend, severity: critical}
+            exp_annotations: {summary: "The plugin on dead does not answer"}
+          - exp_labels: {instance: looping, job: kube-system/berth-ascend, severity: critical}
+            exp_annotations: {summary: "The plugin on looping does not answer"}
+  - interval: 10m
+    input_series:
+      - {series: 'process_start_time_seconds{instance="a", job="berth-ascend"}', values: '0+600x4'}
+      - {series: 'process_start_time_seconds{instance="b", job="berth-ascend"}', values: '0 600x3'}
+      - {series: 'process_start_time_seconds{instance="a", job="other"}', values: '0+600x4'}
+    alert_rule_test:
+      - {alertname: AscendPluginRestarting, eval_time: 21m}
+      - alertname: AscendPluginRestarting
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {instance: a, job: berth-ascend, severity: warning}
+            exp_annotations: {summary: "The plugin on a keeps restarting"}
+  - interval: 1m
+    input_series:
       - {series: 'berth_ascend_device{instance="a", device="c0", state="unhealthy", reason="fault"}', values: '1x10'}
       - {series: 'berth_ascend_device{instance="a", device="c1", state="unhealthy", reason="cordoned"}', values: '1x10'}
       - {series: 'berth_ascend_device{instance="a", device="c2", state="in-use"}', values: '1x10'}
@@ -28,6 +55,8 @@ tests:
     input_series:
       - {series: 'berth_ascend_fault_start_time_seconds{instance="a", device="c0", code="A1", level="SeparateNPU", holder_namespace="ml", holder_pod="job"}', values: '_ _ 120'}
       - {series: 'berth_ascend_fault_start_time_seconds{instance="a", device="c0", code="A2", level="NotHandleFault", holder_namespace="ml", holder_pod="job"}', values: '1x2'}
+      - {series: 'berth_ascend_fault_start_time_seconds{instance="a", device="c0", code="81078603", level="PreSeparateNPU", holder_namespace="ml", holder_pod="job"}', values: '1x2'}
+      - {series: 'berth_ascend_fault_start_time_seconds{instance="a", device="c0", code="0110001024", level="PreSeparateNPU", holder_namespace="ml", holder_pod="job"}', values: '1x2'}
       - {series: 'berth_ascend_fault_start_time_seconds{instance="a", device="c1", code="A1", level="SeparateNPU"}', values: '1x2'}
     alert_rule_test:
       - {alertname: AscendFaultUnderPod, eval_time: 1m}
@@ -59,15 +88,18 @@ tests:
             exp_annotations: {summary: "The health of c0 on a has not been read for 10 minutes"}
   - interval: 1m
     input_series:
-      - {series: 'berth_registered{instance="a", resource="huawei.com/Ascend910"}', values: '0x10'}
+      - {series: 'berth_registered{instance="a", resource="example.com/npu"}', values: '0x10'}
+      - {series: 'berth_registered{instance="a", job="other", resource="example.com/fpga"}', values: '0x10'}
+      - {series: 'berth_ascend_live{instance="a"}', values: '1x10'}
+      - {series: 'berth_ascend_live{instance="b"}', values: '1x10'}
       - {series: 'berth_registered{instance="b", resource="huawei.com/Ascend910"}', values: '1 0 0 1x7'}
     alert_rule_test:
       - {alertname: AscendNotRegistered, eval_time: 4m}
       - alertname: AscendNotRegistered
         eval_time: 6m
         exp_alerts:
-          - exp_labels: {instance: a, severity: critical, resource: huawei.com/Ascend910}
-            exp_annotations: {summary: "The kubelet on a is not offered huawei.com/Ascend910"}
+          - exp_labels: {instance: a, severity: critical, resource: example.com/npu}
+            exp_annotations: {summary: "The kubelet on a is not offered example.com/npu"}
   - interval: 1m
     input_series:
       - {series: 'berth_ascend_phase{instance="a", phase="waiting-for-plugin"}', values: '1x40'}
@@ -84,6 +116,8 @@ tests:
       - {series: 'berth_ascend_phase{instance="a", phase="serving"}', values: '1 1 stale'}
       - {series: 'berth_ascend_phase{instance="a", phase="idle"}', values: '_ _ 1x30'}
       - {series: 'berth_ascend_phase{instance="b", phase="idle"}', values: '1x30'}
+      - {series: 'berth_ascend_phase{instance="c", phase="serving"}', values: '1 1 stale'}
+      - {series: 'berth_ascend_phase{instance="c", phase="waiting-for-driver"}', values: '_ _ 1x30'}
     alert_rule_test:
       - {alertname: AscendChipsGone, eval_time: 16m}
       - alertname: AscendChipsGone
@@ -91,17 +125,21 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: critical, phase: idle}
             exp_annotations: {summary: "a had chips within the last day, and now finds none"}
+          - exp_labels: {instance: c, severity: critical, phase: waiting-for-driver}
+            exp_annotations: {summary: "c had chips within the last day, and now finds none"}
   - interval: 1m
     input_series:
-      - {series: 'berth_call_errors_total{instance="a", method="Allocate", resource="huawei.com/Ascend910"}', values: '0 0 0 1'}
+      - {series: 'berth_call_errors_total{instance="a", method="Allocate", resource="example.com/npu"}', values: '0 0 0 1'}
+      - {series: 'berth_call_errors_total{instance="a", job="other", method="Allocate", resource="example.com/fpga"}', values: '0+1x3'}
+      - {series: 'berth_ascend_live{instance="a"}', values: '1x3'}
       - {series: 'berth_call_errors_total{instance="a", method="Prefer", resource="huawei.com/Ascend910"}', values: '0+1x3'}
     alert_rule_test:
       - {alertname: AscendAllocateFailing, eval_time: 2m}
       - alertname: AscendAllocateFailing
         eval_time: 3m
         exp_alerts:
-          - exp_labels: {instance: a, severity: warning, method: Allocate, resource: huawei.com/Ascend910}
-            exp_annotations: {summary: "A pod on a was refused huawei.com/Ascend910"}
+          - exp_labels: {instance: a, severity: warning, method: Allocate, resource: example.com/npu}
+            exp_annotations: {summary: "A pod on a was refused example.com/npu"}
   - interval: 1m
     input_series:
       - {series: 'berth_ascend_state_file_writable{instance="a"}', values: '1 0x5'}
