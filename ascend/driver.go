@@ -31,8 +31,6 @@ type Enumerator interface {
 	Board(Address) (BoardID, error)
 	MainBoard(Address) (MainBoardID, error)
 	DieID(Address) (DieID, error)
-	// SMP reports whether a first-generation 910 works in SMP mode.
-	SMP(Address) (bool, error)
 	// HBMSize is the chip's on-package memory in MiB.
 	HBMSize(Address) (uint64, error)
 	// IP is the RoCE address: IPv4 if there is one, else a routable IPv6.
@@ -92,8 +90,6 @@ type Resetter interface {
 	Rescan(Address) error
 	// Booted reports whether the chip's management service has started.
 	Booted(Address) (bool, error)
-	// NetworkReady probes the RoCE port. It hangs on a card that is lost.
-	NetworkReady(Address) (bool, error)
 }
 
 // Listing is the driver's snapshot of the hardware.

@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// defaultCallLimit bounds a call whose context has no deadline.
+// defaultCallLimit bounds a call of [Owner.Do].
 const defaultCallLimit = 10 * time.Second
 
 type ownerError string
@@ -66,16 +66,18 @@ func NewOwner(driver Driver) *Owner {
 // Do runs f alone with the driver and returns its error, or its panic as an
 // error, prefixed with what. f must not use the Owner.
 //
-// Do waits until ctx ends, or for 10 s if ctx has no deadline. If f has not
+// Do waits until ctx ends, and for 10 s at most. If f has not
 // begun by then it never will. If it has, it runs on after Do has returned, so
 // take results out with [Call], not through variables. From f's deadline until
 // f returns, this and all other calls fail at once with [ErrStuck].
 func (o *Owner) Do(ctx context.Context, what string, f func(Driver) error) error {
-	if _, ok := ctx.Deadline(); !ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, defaultCallLimit)
-		defer cancel()
-	}
+	return o.DoWithin(ctx, defaultCallLimit, what, f)
+}
+
+// DoWithin is [Owner.Do] with another limit than 10 s, for a call that is slow by nature.
+func (o *Owner) DoWithin(ctx context.Context, limit time.Duration, what string, f func(Driver) error) error {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
 	if err := o.submit(&call{ctx: ctx, what: what, f: f, done: make(chan error, 1)}); err != nil {
 		return fmt.Errorf("%s: %w", what, err)
 	}
@@ -103,17 +105,8 @@ func (o *Owner) Observe(f func(what string, took time.Duration)) {
 	o.observe = f
 }
 
-// Busy tells which call is running, if any, and when it began.
-func (o *Owner) Busy() (what string, since time.Time, ok bool) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.running == nil {
-		return "", time.Time{}, false
-	}
-	return o.running.what, o.running.since, true
-}
-
-// Stuck is [Owner.Busy] for a call that has outlived its deadline.
+// Stuck tells which call has outlived its deadline and is still running, if any,
+// and when it began.
 func (o *Owner) Stuck() (what string, since time.Time, ok bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()

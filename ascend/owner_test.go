@@ -80,10 +80,9 @@ func TestOwnerReturnsResultsErrorsAndPanics(t *testing.T) {
 func TestOwnerIsStuckFromTheDeadlineUntilTheCallReturns(t *testing.T) {
 	withOwner(t, func(t *testing.T, owner *ascend.Owner) {
 		start := time.Now()
-		result, release := startHang(t.Context(), owner)
-		if what, since, ok := owner.Busy(); what != "probe" || !since.Equal(start) || !ok {
-			t.Errorf("Busy() = %q, %v, %t", what, since, ok)
-		}
+		distant, cancel := context.WithTimeout(t.Context(), time.Hour)
+		defer cancel()
+		result, release := startHang(distant, owner)
 		if _, _, stuck := owner.Stuck(); stuck {
 			t.Error("stuck before the deadline")
 		}
@@ -93,7 +92,7 @@ func TestOwnerIsStuckFromTheDeadlineUntilTheCallReturns(t *testing.T) {
 		if err := owner.Do(t.Context(), "next", mustNotRun(t)); !errors.Is(err, ascend.ErrStuck) || !strings.Contains(err.Error(), "probe") {
 			t.Errorf("the next call gave %v", err)
 		}
-		if what, _, stuck := owner.Stuck(); what != "probe" || !stuck || time.Since(start) != 10*time.Second {
+		if what, since, stuck := owner.Stuck(); what != "probe" || !since.Equal(start) || !stuck || time.Since(start) != 10*time.Second {
 			t.Errorf("Stuck() = %q, %t after %v", what, stuck, time.Since(start))
 		}
 		release()
@@ -126,11 +125,14 @@ func TestOwnerNeverMakesACallWhoseCallerLeft(t *testing.T) {
 	withOwner(t, func(t *testing.T, owner *ascend.Owner) {
 		long, cancel := context.WithTimeout(t.Context(), time.Hour)
 		defer cancel()
-		result, release := startHang(long, owner)
+		result := make(chan error)
+		go func() {
+			result <- owner.DoWithin(long, time.Minute, "slow", func(ascend.Driver) error { time.Sleep(30 * time.Second); return nil })
+		}()
+		synctest.Wait()
 		if err := owner.Do(t.Context(), "waiter", mustNotRun(t)); !errors.Is(err, context.DeadlineExceeded) || errors.Is(err, ascend.ErrStuck) {
 			t.Errorf("behind a slow call, the waiter got %v", err)
 		}
-		release()
 		if err := <-result; err != nil {
 			t.Errorf("the slow call gave %v", err)
 		}

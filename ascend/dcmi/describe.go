@@ -94,13 +94,6 @@ func (d *Driver) DieID(chip ascend.Address) (ascend.DieID, error) {
 	return ascend.DieID(fmt.Sprintf("%08X-%08X-%08X-%08X-%08X", id[0], id[1], id[2], id[3], id[4])), nil
 }
 
-// SMP implements [ascend.Enumerator].
-func (d *Driver) SMP(chip ascend.Address) (bool, error) {
-	var mode [8]uint8
-	err := d.call(function{v1: "dcmi_get_npu_work_mode"}, args{before: []int32{int32(chip.Card)}, first: unsafe.Pointer(&mode)})
-	return err == nil && mode[0] != 0, err
-}
-
 // HBMSize implements [ascend.Enumerator].
 func (d *Driver) HBMSize(chip ascend.Address) (uint64, error) {
 	info, err := query[C.hbm_info](d, chip, function{"dcmi_get_device_hbm_info", "dcmiv2_get_device_hbm_info"})

@@ -70,7 +70,6 @@ func transcript(d ascend.Driver, node *sim.Driver) (lines []string) {
 		note("Board")(d.Board(a))
 		note("MainBoard")(d.MainBoard(a))
 		note("DieID")(d.DieID(a))
-		note("SMP")(d.SMP(a))
 		note("HBMSize")(d.HBMSize(a))
 		note("IP")(d.IP(a))
 		note("SuperPod")(d.SuperPod(a))
@@ -84,7 +83,6 @@ func transcript(d ascend.Driver, node *sim.Driver) (lines []string) {
 		note("Processes")(d.Processes(a))
 		note("Partner")(d.Partner(a))
 		note("OutOfBandReady")(d.OutOfBandReady(a))
-		note("NetworkReady")(d.NetworkReady(a))
 		for _, peer := range profile.Chips {
 			note("Link")(d.Link(a, peer.Address))
 		}

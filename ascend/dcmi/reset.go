@@ -79,10 +79,3 @@ func (d *Driver) Booted(chip ascend.Address) (bool, error) {
 	stage, err := query[uint32](d, chip, function{"dcmi_get_device_boot_status", "dcmiv2_get_device_boot_status"})
 	return stage == serviceStarted, err
 }
-
-// NetworkReady implements [ascend.Resetter].
-func (d *Driver) NetworkReady(chip ascend.Address) (bool, error) {
-	const fine, initialising = 0, 6
-	result, err := query[uint32](d, chip, function{"dcmi_get_device_network_health", "dcmiv2_get_device_network_health"})
-	return err == nil && (result == fine || result == initialising), err
-}

@@ -129,9 +129,7 @@ func (p Procedure) AwaitBoot(ctx context.Context, g Group, limit time.Duration) 
 // call waits out a call that overruns, and takes it to have worked: the chips
 // must not be handed back while it may still take them down.
 func (p Procedure) call(ctx context.Context, what string, f func(ascend.Driver) error) error {
-	limited, cancel := context.WithTimeout(ctx, callLimit)
-	defer cancel()
-	if err := p.Owner.Do(limited, what, f); !errors.Is(err, context.DeadlineExceeded) {
+	if err := p.Owner.DoWithin(ctx, callLimit, what, f); !errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
 	for {

@@ -124,7 +124,6 @@ func (d *Driver) setDropped(id ascend.PhysicalID, dropped bool) {
 				other.dropped = dropped
 			}
 		}
-		d.changed.Broadcast()
 	})
 }
 

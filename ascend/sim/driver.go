@@ -94,11 +94,6 @@ func (d *Driver) DieID(a ascend.Address) (ascend.DieID, error) {
 	return property(d, CallDieID, a, func(c *chip) ascend.DieID { return c.Die })
 }
 
-// SMP implements [ascend.Enumerator].
-func (d *Driver) SMP(a ascend.Address) (bool, error) {
-	return ask(d, CallSMP, a, func(*chip) (bool, error) { return offered(d.smp, d.family == ascend.Family910) })
-}
-
 // HBMSize implements [ascend.Enumerator].
 func (d *Driver) HBMSize(a ascend.Address) (uint64, error) {
 	return property(d, CallHBMSize, a, func(c *chip) uint64 { return c.HBM })

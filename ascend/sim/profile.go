@@ -17,8 +17,6 @@ type Profile struct {
 	Version string
 	// Chips are in the driver's order.
 	Chips []Chip
-	// SMP is the work mode of a first-generation 910.
-	SMP bool
 	// BootPolls is how often a chip answers Booted with "no" after a reset.
 	BootPolls int
 	// Notes are for people: what [Record] could not express otherwise.
@@ -162,7 +160,7 @@ func models() map[string]model {
 }
 
 func (m model) profile() Profile {
-	p := Profile{Family: m.family, Version: "25.2.0", SMP: m.family == ascend.Family910, BootPolls: 2}
+	p := Profile{Family: m.family, Version: "25.2.0", BootPolls: 2}
 	for i := range m.chips {
 		p.Chips = append(p.Chips, m.chip(i))
 	}

@@ -89,9 +89,6 @@ func (r *recorder) describe(address ascend.Address) {
 	if pod, ok := note(r, c, CallSuperPod, ascend.Driver.SuperPod); ok {
 		c.SuperPod = &pod
 	}
-	if smp, _ := note(r, c, CallSMP, ascend.Driver.SMP); smp {
-		r.SMP = true
-	}
 	if r.Family == ascend.FamilyA3 {
 		c.Partner, _ = note(r, c, CallPartner, partner)
 	}

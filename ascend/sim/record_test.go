@@ -44,7 +44,7 @@ func TestRecordKeepsFaultsFailuresAndSplits(t *testing.T) {
 	d.Hide(7)
 	p := record(t, d)
 	equal(t, "notes", len(p.Notes), 1)
-	equal(t, "calls that change something", d.Calls(sim.CallSubscribe, sim.CallSubscribeSwitch, sim.CallSetSingleDie, sim.CallReset, sim.CallNetworkReady), 0)
+	equal(t, "calls that change something", d.Calls(sim.CallSubscribe, sim.CallSubscribeSwitch, sim.CallSetSingleDie, sim.CallReset), 0)
 
 	again, chips := start(t, store(t, string(must(json.Marshal(p)))))
 	equal(t, "chips", len(chips), 7)

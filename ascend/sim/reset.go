@@ -93,7 +93,6 @@ func (d *Driver) Rescan(a ascend.Address) error {
 				member.unscanned, member.dropped = false, false
 			}
 		}
-		d.changed.Broadcast()
 		return nil
 	})
 }
@@ -125,15 +124,4 @@ func (d *Driver) boot(c *chip) {
 	c.booting = false
 	d.clear(c, func(f Fault) bool { return !f.SurvivesReset })
 	d.emit(c, Fault{Code: ascend.CodeResetFinished}, ascend.OneOff)
-}
-
-// NetworkReady implements [ascend.Resetter]. It is false while the chip has
-// [ascend.CodeLinkDown], and hangs while its card is dropped.
-func (d *Driver) NetworkReady(a ascend.Address) (bool, error) {
-	return ask(d, CallNetworkReady, a, func(c *chip) (bool, error) {
-		down := slices.ContainsFunc(c.faults, func(f Fault) bool { return f.Code == ascend.CodeLinkDown })
-		plugInCard := d.family == ascend.Family910B && (c.Board == 0x28 || c.Board == 0x29) ||
-			d.family == ascend.FamilyA5 && c.MainBoard >= 0x68
-		return offered(!down, d.family.Traits().Is910 && !plugInCard)
-	})
 }

@@ -32,7 +32,6 @@ type node struct {
 	profile []byte // as JSON
 	family  ascend.Family
 	version string
-	smp     bool
 	polls   int
 	chips   []*chip
 
@@ -80,7 +79,7 @@ func FromProfile(p Profile) (*Driver, error) {
 		return nil, fmt.Errorf("copy simulator profile: %w", err)
 	}
 	n := &node{
-		profile: encoded, family: p.Family, version: p.Version, smp: p.SMP, polls: p.BootPolls,
+		profile: encoded, family: p.Family, version: p.Version, polls: p.BootPolls,
 		subscribers: map[*Driver]bool{}, counts: map[Call]int{},
 	}
 	n.changed = sync.NewCond(&n.mu)
@@ -142,7 +141,6 @@ const (
 	CallBoard           Call = "Board"
 	CallMainBoard       Call = "MainBoard"
 	CallDieID           Call = "DieID"
-	CallSMP             Call = "SMP"
 	CallHBMSize         Call = "HBMSize"
 	CallIP              Call = "IP"
 	CallSuperPod        Call = "SuperPod"
@@ -167,7 +165,6 @@ const (
 	CallPreReset        Call = "PreReset"
 	CallRescan          Call = "Rescan"
 	CallBooted          Call = "Booted"
-	CallNetworkReady    Call = "NetworkReady"
 )
 
 // rule makes a call fail with status, or hang if that is 0.
@@ -192,8 +189,7 @@ func (d *Driver) do(call Call, target *chip, f func() error) error {
 	applies := func(r *rule) bool {
 		return r.call == call && (r.chip == AllChips || target != nil && r.chip == target.Physical)
 	}
-	for slices.ContainsFunc(d.rules, func(r *rule) bool { return applies(r) && r.status == 0 }) ||
-		call == CallNetworkReady && target != nil && target.dropped {
+	for slices.ContainsFunc(d.rules, func(r *rule) bool { return applies(r) && r.status == 0 }) {
 		d.changed.Wait()
 	}
 	if i := slices.IndexFunc(d.rules, applies); i >= 0 {

@@ -2,6 +2,8 @@
 // export the real ABI and forward each call over a Unix socket to a simulated
 // node, so a test can run the real binding, even in another process, and keep
 // all the simulator's controls. The node outlives the processes that use it.
+//
+// It serves Berth's own tests, and its API may change in any release.
 package dcmitest
 
 import (

@@ -119,9 +119,6 @@ func (c *session) answer(symbol string, req request) (words, error) {
 			return nil, ascend.StatusBadParameter
 		}
 		return scan(node.DieID(chip))
-	case "dcmi_get_npu_work_mode":
-		smp, err := node.SMP(chip)
-		return either(smp, 1, 0), err
 	case "dcmi_get_device_hbm_info", "dcmiv2_get_device_hbm_info":
 		size, err := node.HBMSize(chip)
 		return wide(size), err
@@ -194,9 +191,6 @@ func (c *session) answer(symbol string, req request) (words, error) {
 	case "dcmi_get_device_boot_status", "dcmiv2_get_device_boot_status":
 		booted, err := node.Booted(chip)
 		return either(booted, 16, 3), err // 3 is only the operating system
-	case "dcmi_get_device_network_health", "dcmiv2_get_device_network_health":
-		ready, err := node.NetworkReady(chip)
-		return either(ready, 0, 3), err
 	}
 	return nil, ascend.StatusUnsupported
 }

@@ -106,7 +106,6 @@ int dcmi_get_device_num_in_card(int card, int *count) { ASK(__func__, card); *co
 int dcmi_get_device_logic_id(int *logic, int card, int device) { ASK(__func__, card, device); *logic = word(); return 0; }
 int dcmi_get_device_phyid_from_logicid(u32 logic, u32 *id) { ASK(__func__, logic); *id = word(); return 0; }
 int dcmiv2_get_chip_phy_id_by_dev_id(u32 logic, u32 *id) { ASK(__func__, logic); *id = word(); return 0; }
-int dcmi_get_npu_work_mode(int card, u8 *mode) { ASK(__func__, card); *mode = word(); return 0; }
 int dcmi_set_multi_die_policy(u32 policy) { ASK(__func__, policy); return 0; }
 
 int dcmi_get_topo_info_by_device_id(int card, int device, int peer_card, int peer_device, int *link) {
@@ -124,7 +123,6 @@ int dcmiv2_get_topo_info_by_device_id(int logic, int peer, int *link) {
 BOTH_WORD(dcmi_get_device_type, dcmiv2_get_device_type)
 BOTH_WORD(dcmi_get_mainboard_id, dcmiv2_get_mainboard_id)
 BOTH_WORD(dcmi_get_device_health, dcmiv2_get_device_health)
-BOTH_WORD(dcmi_get_device_network_health, dcmiv2_get_device_network_health)
 BOTH_WORD(dcmi_get_device_outband_channel_state, dcmiv2_get_device_outband_channel_state)
 BOTH_WORD(dcmi_get_device_boot_status, dcmiv2_get_device_boot_status)
 V1(dcmi_get_netdev_brother_device, (, u32 *out), (, out)) WORD
