@@ -9,7 +9,7 @@ import (
 	"path"
 
 	"github.com/berth/berth/ascend"
-	"github.com/berth/berth/ascend/internal/jsonfile"
+	"github.com/berth/berth/ascend/internal/files"
 )
 
 // RASEnv is the plugin's variable that names the folder for [NewRAS].
@@ -73,7 +73,7 @@ func (r *RAS) holds(root *os.Root, target string, t *topology) bool {
 	if err != nil || !info.Mode().IsRegular() || info.Size() != int64(len(t.text)) {
 		return false
 	}
-	if r.copied == t && jsonfile.Unchanged(r.version, info) {
+	if r.copied == t && files.Unchanged(r.version, info) {
 		return true
 	}
 	if text, err := root.ReadFile(target); err != nil || !bytes.Equal(text, t.text) {

@@ -3,13 +3,14 @@ package health
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/berth/berth/ascend/internal/files"
 )
 
 // Where MindCluster keeps the tables.
@@ -140,12 +141,12 @@ func (l *layers) choose(pinned bool) (changed bool) {
 
 func (l *layers) readFile(path string) {
 	stat, err := os.Stat(path)
-	if err == nil && l.stat != nil && os.SameFile(stat, l.stat) && stat.Size() == l.stat.Size() && stat.ModTime().Equal(l.stat.ModTime()) {
+	if err == nil && files.Unchanged(l.stat, stat) {
 		return
 	}
 	var data []byte
 	if err == nil {
-		data, err = readRegular(path, stat)
+		data, err = files.Read(path, maxDocument>>20)
 	}
 	switch {
 	case err == nil:
@@ -155,21 +156,6 @@ func (l *layers) readFile(path string) {
 	default:
 		l.file, l.stat = refused(path, err), nil
 	}
-}
-
-func readRegular(path string, stat fs.FileInfo) ([]byte, error) {
-	if !stat.Mode().IsRegular() {
-		return nil, errors.New("it is not a regular file")
-	}
-	if stat.Size() > maxDocument {
-		return nil, errTooLarge
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return io.ReadAll(io.LimitReader(file, maxDocument+1))
 }
 
 // Config gives the tables in force.

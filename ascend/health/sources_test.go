@@ -91,7 +91,7 @@ func TestUnreadableSourcesAreReported(t *testing.T) {
 	must(t, os.WriteFile(huge, nil, 0o600))
 	must(t, os.Truncate(huge, maxDocument+1))
 	s := NewSources(dir, SavedTables{Customization: {ConfigMap: true, Text: "{"}})
-	mentions(t, s.Problems(), "faultCode.json is not used: it is not a regular file", "larger than 10 MiB", "the saved faultCustomization.json")
+	mentions(t, s.Problems(), "faultCode.json is not used: it is not a regular file", "larger than the limit of 10 MiB", "the saved faultCustomization.json")
 	equal(t, "saved", s.Saved(), SavedTables{})
 }
 

@@ -7,13 +7,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"reflect"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/berth/berth/ascend/internal/files"
 )
 
 // File is a file and the last good value parsed from it.
@@ -33,12 +34,12 @@ type File[T any] struct {
 // the file as it stands is unusable. An unchanged file costs one stat.
 func (f *File[T]) Load() (*T, error) {
 	info, err := os.Stat(f.Path)
-	if err == nil && Unchanged(f.version, info) {
+	if err == nil && files.Unchanged(f.version, info) {
 		return f.value, f.invalid
 	}
 	var text []byte
 	if err == nil {
-		text, err = f.read(info)
+		text, err = f.read()
 	}
 	if err != nil {
 		f.version = nil
@@ -63,33 +64,15 @@ func (f *File[T]) LoadOptional() (*T, error) {
 	return value, err
 }
 
-func (f *File[T]) read(info fs.FileInfo) ([]byte, error) {
-	// Opening a pipe would block.
-	if !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s: not a regular file", f.Path)
-	}
-	if info.Size() > f.Limit<<20 {
-		return nil, fmt.Errorf("%s: larger than the limit of %d MiB", f.Path, f.Limit)
-	}
-	file, err := os.Open(f.Path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	data := make([]byte, info.Size())
-	if _, err = io.ReadFull(file, data); err == nil {
+func (f *File[T]) read() ([]byte, error) {
+	data, err := files.Read(f.Path, f.Limit)
+	if err == nil {
 		data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("read %s: %w", f.Path, err)
+		return nil, fmt.Errorf("%s: %w", f.Path, err)
 	}
 	return data, nil
-}
-
-// Unchanged reports whether now describes the same version of a file as before,
-// which may be nil.
-func Unchanged(before, now fs.FileInfo) bool {
-	return before != nil && os.SameFile(before, now) && before.Size() == now.Size() && before.ModTime().Equal(now.ModTime())
 }
 
 // Unmarshal is [json.Unmarshal] with errors for the person who edits the file:
