@@ -26,12 +26,6 @@ import (
 // node, each time with a remedy, and fails if anything would. It changes nothing,
 // and may run beside a plugin. It closes the driver that open returns.
 func Doctor(ctx context.Context, w io.Writer, open func() (ascend.Driver, error), opts Options) error {
-	// Under a distant deadline, one stuck driver call would take all the time.
-	caller := ctx
-	ctx, cancel := context.WithCancel(context.WithoutCancel(caller))
-	defer cancel()
-	defer context.AfterFunc(caller, cancel)()
-
 	opts = opts.withDefaults()
 	var complaints complaints
 	log := logrus.New()
@@ -39,13 +33,11 @@ func Doctor(ctx context.Context, w io.Writer, open func() (ascend.Driver, error)
 	log.AddHook(&complaints)
 	opts.Log = log
 	config := doctor.Config{
-		Volcano: opts.Volcano, AscendRuntime: opts.AscendRuntime, Rivals: []string{"Ascend[39]10*", "npu", "npu-core", "davinci-mini"},
+		Volcano: opts.Volcano, AscendRuntime: opts.AscendRuntime, Rivals: rivalSockets(),
 		Cluster:   cluster.Config{Kubeconfig: opts.Kubeconfig, Node: opts.NodeName, Log: log},
 		PluginDir: opts.PluginDir, PodResourcesSocket: cmp.Or(opts.PodResourcesSocket, podresources.DefaultSocket),
 		StateDir: opts.StateDir, TableDir: opts.ConfigDir,
-		Inject: inject.Config{
-			Method: opts.Inject, HostRoot: opts.HostRoot, CDIDir: opts.CDIDir, MountDriver: opts.MountDriver, FusionDirector: opts.FusionDirector,
-		},
+		Inject: opts.injection(inject.Method(opts.Inject)),
 	}
 	driver, err := open()
 	if config.LibraryErr = err; err != nil {

@@ -14,7 +14,6 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/berth/berth/ascend"
-	"github.com/berth/berth/ascend/health"
 	"github.com/berth/berth/framework"
 	"github.com/berth/berth/vendors/ascend/internal/cluster"
 	"github.com/berth/berth/vendors/ascend/internal/inject"
@@ -41,21 +40,6 @@ func Run(ctx context.Context, driver ascend.Driver, opts Options) error {
 		return nil
 	}
 	return err
-}
-
-func (o Options) withDefaults() Options {
-	o.PluginDir = cmp.Or(o.PluginDir, framework.DefaultPluginDir)
-	o.StateDir = cmp.Or(o.StateDir, filepath.Join(o.PluginDir, "berth-ascend"))
-	o.ConfigDir = cmp.Or(o.ConfigDir, health.TableDir)
-	o.CDIDir = cmp.Or(o.CDIDir, "/var/run/cdi")
-	o.HostRoot = cmp.Or(o.HostRoot, "/")
-	o.Inject = cmp.Or(o.Inject, InjectAuto)
-	o.Period = cmp.Or(o.Period, 5*time.Second)
-	o.StartTimeout = cmp.Or(o.StartTimeout, time.Minute)
-	if o.Log == nil {
-		o.Log = logrus.New()
-	}
-	return o
 }
 
 func run(ctx context.Context, driver ascend.Driver, opts Options) error {
@@ -118,9 +102,12 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 	return cmp.Or(framework.Run(ctx, mode.strategy(p), serving), context.Cause(ctx))
 }
 
+// rivalSockets are the patterns of the sockets of MindCluster's plugin.
+func rivalSockets() []string { return []string{"Ascend[39]10*", "npu", "npu-core", "davinci-mini"} }
+
 // awaitTurn waits while MindCluster's plugin answers on any of its sockets.
 func awaitTurn(ctx context.Context, config framework.Config) error {
-	return framework.AwaitTurn(ctx, config, "Ascend[39]10*", "npu", "npu-core", "davinci-mini")
+	return framework.AwaitTurn(ctx, config, rivalSockets()...)
 }
 
 // rivalAnswers reports whether awaitTurn would wait.
@@ -203,15 +190,13 @@ func nameDevices(family ascend.Family, opts Options) ascend.Names {
 }
 
 func newInjector(inventory ascend.Inventory, opts Options) (*inject.Injector, error) {
-	method, why := opts.Inject, "it was asked for"
-	if method == InjectAuto {
+	method, why := inject.Method(opts.Inject), "it was asked for"
+	if method == inject.Auto {
 		method, why = inject.Choose(inventory, opts.AscendRuntime, opts.MixedInsert)
 	}
 	opts.Log.Infof("Containers get their chips by %q, because %s", method, why)
-	if opts.MountDriver && method == InjectEnv {
+	if opts.MountDriver && method == inject.Env {
 		opts.Log.Warn("--mount-driver has no effect: the Ascend Docker Runtime mounts the driver")
 	}
-	return inject.New(inject.Config{
-		Method: method, HostRoot: opts.HostRoot, CDIDir: opts.CDIDir, MountDriver: opts.MountDriver, FusionDirector: opts.FusionDirector,
-	}, inventory)
+	return inject.New(opts.injection(method), inventory)
 }

@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -104,27 +103,19 @@ func writable(dir string) error {
 }
 
 func (e *exam) state(context.Context) {
-	// The plugin's own loader would move a damaged file aside.
-	path := filepath.Join(e.StateDir, "state.json")
-	var document struct {
-		Version int
-		State   node.Saved
-	}
-	text, err := os.ReadFile(path)
-	if err == nil {
-		err = json.Unmarshal(text, &document)
-	}
+	path := statefile.Path(e.StateDir)
+	saved, err := statefile.Peek[node.Saved](e.StateDir)
 	switch unwritable := writable(e.StateDir); {
 	case unwritable != nil:
 		e.fail(unwritable.Error(), "Free some space, or give --state-dir a writable folder of the host. Until then no chip is reset and no vNPU removed.")
-	case document.Version > statefile.Version:
+	case errors.Is(err, statefile.ErrNewer):
 		e.fail(path+" is from a newer release", "Run that release, or remove the file and restart the plugin. Cordons go with the file.")
 	case errors.Is(err, fs.ErrNotExist):
 		e.pass("%s can be written, and has no state yet", e.StateDir)
 	case err != nil:
 		e.fail(fmt.Sprintf("%s cannot be used: %v", path, err), "Restart the plugin, which sets a damaged file aside. Then cordon again what was cordoned.")
 	default:
-		e.saved = document.State
+		e.saved = saved
 		e.pass("%s can be read and written", path)
 	}
 }

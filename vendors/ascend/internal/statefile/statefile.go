@@ -22,7 +22,7 @@ const Version = 1
 const (
 	stateName = "state.json"
 	lockName  = "lock"
-	maxSize   = 64 << 20
+	maxMiB    = 64
 	lockRetry = 20 * time.Millisecond
 )
 
@@ -44,7 +44,10 @@ type File[T any] struct {
 // New returns the file in dir. It touches nothing yet.
 func New[T any](dir string) *File[T] { return &File[T]{dir: dir} }
 
-func (f *File[T]) path() string { return filepath.Join(f.dir, stateName) }
+// Path is the file in dir.
+func Path(dir string) string { return filepath.Join(dir, stateName) }
+
+func (f *File[T]) path() string { return Path(f.dir) }
 
 // Lock blocks until no other process uses the folder, and calls waiting once if
 // that takes time. After an error other than ctx's the caller may go on without
@@ -103,18 +106,37 @@ func (f *File[T]) Close() {
 // returns zero too, and nothing is lost: a damaged file has been set aside, and
 // one that is unreadable or of a newer version stays and makes every Save fail.
 func (f *File[T]) Load() (T, error) {
-	var none T
-	data, err := readAtMost(f.path(), maxSize)
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
-		return none, nil
+	value, data, err := read[T](f.path())
+	switch damage, damaged := errors.AsType[damageError](err); {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+		return value, nil
+	case damaged:
+		return value, f.setAside(damage.error)
 	}
+	f.saved, f.frozen = data, err
+	return value, err
+}
+
+// Peek is Load for an onlooker: it changes nothing, and needs no lock. If there
+// is no file the error matches [fs.ErrNotExist].
+func Peek[T any](dir string) (T, error) {
+	value, _, err := read[T](Path(dir))
+	return value, err
+}
+
+// ErrNewer says that the file's format is of a later release.
+var ErrNewer = errors.New("run a newer release, or remove the file and restart")
+
+// damageError says why a file that could be read makes no sense.
+type damageError struct{ error }
+
+func read[T any](path string) (none T, _ []byte, _ error) {
+	data, err := readBounded(path)
 	if err != nil {
-		f.frozen = err
-		return none, err
+		return none, nil, fmt.Errorf("reading %s: %w", path, err)
 	}
 	var doc envelope[T]
-	err = json.Unmarshal(data, &doc)
-	if err != nil {
+	if err = json.Unmarshal(data, &doc); err != nil {
 		// A newer format need not fit T.
 		var head envelope[json.RawMessage]
 		_ = json.Unmarshal(data, &head)
@@ -122,16 +144,13 @@ func (f *File[T]) Load() (T, error) {
 	}
 	switch {
 	case doc.Version > Version:
-		f.frozen = fmt.Errorf("%s has format version %d, but this release reads up to %d: run a newer release, or remove the file and restart",
-			f.path(), doc.Version, Version)
-		return none, f.frozen
+		return none, nil, fmt.Errorf("%s has format version %d, but this release reads up to %d: %w", path, doc.Version, Version, ErrNewer)
 	case err != nil:
-		return none, f.setAside(err)
+		return none, nil, damageError{err}
 	case doc.Version < 1:
-		return none, f.setAside(errors.New("it has no format version"))
+		return none, nil, damageError{errors.New("it has no format version")}
 	}
-	f.saved = data
-	return doc.State, nil
+	return doc.State, data, nil
 }
 
 func (f *File[T]) setAside(cause error) error {
@@ -183,15 +202,15 @@ func replace(path string, data []byte) error {
 	return errors.Join(dir.Sync(), dir.Close())
 }
 
-func readAtMost(path string, limit int64) ([]byte, error) {
+func readBounded(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, limit+1))
-	if int64(len(data)) > limit {
-		return nil, fmt.Errorf("%s is larger than %d bytes", path, limit)
+	data, err := io.ReadAll(io.LimitReader(file, maxMiB<<20+1))
+	if len(data) > maxMiB<<20 {
+		return nil, fmt.Errorf("it is larger than %d MiB", maxMiB)
 	}
 	return data, err
 }

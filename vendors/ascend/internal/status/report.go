@@ -40,7 +40,7 @@ type Phase string
 const (
 	WaitingForPlugin Phase = "waiting-for-plugin"
 	WaitingForDriver Phase = "waiting-for-driver"
-	// Idle is WaitingForDriver on a node that may well have no NPUs.
+	// Idle is WaitingForDriver on a node that has no NPUs.
 	Idle     Phase = "idle"
 	Starting Phase = "starting"
 	Serving  Phase = "serving"
