@@ -1,5 +1,7 @@
 // Package apitest has stand-ins for the API server and for an edge node's proxy
 // to it. The server knows core/v1 pods, nodes, ConfigMaps and Events, in JSON.
+//
+// It serves Berth's own tests, and its API may change in any release.
 package apitest
 
 import (

@@ -1,4 +1,6 @@
 // Package a5test writes made-up A5 topology files for tests.
+//
+// It serves Berth's own tests, and its API may change in any release.
 package a5test
 
 import (
