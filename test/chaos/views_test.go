@@ -192,14 +192,15 @@ func (c *campaign) lingers(chip *chip, exact bool) bool {
 func (c *campaign) compareChip(chip *chip, s status, exact bool) error {
 	seen, holders, lingers := s.Chips[chip.Physical], c.holders(chip), c.lingers(chip, exact)
 	idle := len(holders) == 0
+	mayBeOut := chip.grave() || idle && (chip.barred() || !exact && c.mayBeWithdrawn(chip))
 	switch {
 	case seen.Healthy && (chip.grave() || chip.barred() && idle && !lingers):
 		return fmt.Errorf("%v has the fault %v, and its status is %+v", chip, chip.fault, seen)
-	case !seen.Healthy && !chip.grave() && !(idle && (chip.barred() || !exact && c.mayBeWithdrawn(chip))):
+	case !seen.Healthy && !mayBeOut:
 		return fmt.Errorf("%v should be healthy, and its status is %+v", chip, seen)
 	case chip.barred() && seen.Why == "", !chip.barred() && !chip.resettable && chip.fault == 0 && !idle && seen.Why != "" && !c.troubled(events):
 		return fmt.Errorf("%v has the fault %v, and the reason in its status is %q", chip, chip.fault, seen.Why)
-	case idle != (len(seen.Holders) == 0) && !(idle && lingers), exact && len(seen.Holders) != len(holders):
+	case !idle && len(seen.Holders) == 0, idle && !lingers && len(seen.Holders) > 0, exact && len(seen.Holders) != len(holders):
 		return fmt.Errorf("%v has %d pods, and its status is %+v", chip, len(holders), seen)
 	}
 	for _, p := range holders {
