@@ -4,9 +4,11 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 ARCH ?= $(shell go env GOARCH)
 IMAGE ?= berth-ascend:$(VERSION)
 GOLANGCI_LINT ?= golangci-lint
+SEED ?= 1
+STEPS ?= 1000
 export VERSION
 
-.PHONY: build test test-arm64 lint e2e bench image dist manifests
+.PHONY: build test test-arm64 lint e2e bench chaos image dist manifests
 
 build:
 	go build -ldflags '-X main.version=$(VERSION)' -o bin/ ./cmd/...
@@ -27,6 +29,9 @@ e2e:
 
 bench:
 	go test -run '^$$' -bench . ./test/bench
+
+chaos:
+	CHAOS_SEED=$(SEED) CHAOS_STEPS=$(STEPS) go test -count=1 -v -timeout 0 ./test/chaos
 
 image:
 	deployments/image/build.sh $(ARCH) $(IMAGE) dist/berth-ascend_$(ARCH).tar
