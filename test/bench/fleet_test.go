@@ -72,9 +72,8 @@ func (p part) runFleet() {
 	all, began := slices.Concat(halves[:]...), time.Now()
 	for _, n := range all {
 		n.runInProcess()
-		time.Sleep(3 * breath)
+		n.awaitPublished(began) // One at a time, so that a small server keeps up.
 	}
-	all.awaitPublished(began)
 	p.fleet.head = []string{"Requests", "A node, chart's role", "A node, narrow role", "5,000 nodes, chart's role", "5,000 nodes, narrow role"}
 	// report adds a row of the requests between two times, divided by per.
 	report := func(name string, from, to time.Time, per float64) {
