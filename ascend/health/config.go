@@ -22,9 +22,11 @@ type Config struct {
 
 // Grace is the GraceTolerance section of faultCustomization.json.
 type Grace struct {
-	WaitProcessReadCM    time.Duration
-	WaitDeviceReset      time.Duration
-	WaitFaultSelfHealing time.Duration
+	// WaitDeviceReset is how long chips may take to boot after a reset.
+	WaitDeviceReset time.Duration
+
+	// These are only checked, since no chip is reset under a running job.
+	waitProcessReadCM, waitFaultSelfHealing time.Duration
 }
 
 type listing struct {
@@ -55,7 +57,7 @@ type rule struct {
 // Grace gives the reset timings, with defaults for those that are not set.
 func (c Config) Grace() Grace {
 	if c.rules == nil {
-		return Grace{WaitProcessReadCM: 30 * time.Second, WaitDeviceReset: 150 * time.Second, WaitFaultSelfHealing: 15 * time.Second}
+		return Grace{waitProcessReadCM: 30 * time.Second, WaitDeviceReset: 150 * time.Second, waitFaultSelfHealing: 15 * time.Second}
 	}
 	return c.rules.grace
 }

@@ -66,9 +66,9 @@ func (p *parser) grace(data []byte, g *Grace) (map[string]float64, error) {
 		low, high float64
 		target    *time.Duration
 	}{
-		{"WaitProcessReadCMTime", 5, 90, &g.WaitProcessReadCM},
+		{"WaitProcessReadCMTime", 5, 90, &g.waitProcessReadCM},
 		{"WaitDeviceResetTime", 60, 180, &g.WaitDeviceReset},
-		{"WaitFaultSelfHealingTime", 1, 30, &g.WaitFaultSelfHealing},
+		{"WaitFaultSelfHealingTime", 1, 30, &g.waitFaultSelfHealing},
 	}
 	values, err := p.object(path, data, settings[0].key, settings[1].key, settings[2].key)
 	if err != nil {

@@ -144,7 +144,7 @@ func TestFirstValidRuleWins(t *testing.T) {
 
 func TestGraceFallsBackSettingBySetting(t *testing.T) {
 	got := parse(Customization, "x", []byte(`{"GraceTolerance":{"WaitProcessReadCMTime":5,"WaitDeviceResetTime":181}}`))
-	equal(t, "grace", got.Grace(), Grace{5 * time.Second, 150 * time.Second, 15 * time.Second})
+	equal(t, "grace", got.Grace(), Grace{150 * time.Second, 5 * time.Second, 15 * time.Second})
 	mentions(t, got.problems, "WaitDeviceResetTime is 181", "using 150")
 }
 
