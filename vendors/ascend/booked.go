@@ -48,7 +48,7 @@ func (b *booked) Watch(ctx context.Context, publish func([]framework.Resource)) 
 
 func (b *booked) keepTidy(ctx context.Context, pool tidier) {
 	problem := onceLogger{log: b.log, what: "Tidying up after pods"}
-	b.node.Watch(ctx, func(*node.State) {
+	b.node.WatchChanges(ctx, func(*node.State) {
 		b.turn <- struct{}{}
 		defer func() { <-b.turn }()
 		if s := b.node.State(); s.MayReclaim() {

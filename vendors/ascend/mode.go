@@ -49,7 +49,7 @@ func chooseMode(inv ascend.Inventory, names ascend.Names, opts Options) (mode, e
 		if err != nil {
 			return m, err
 		}
-		m.layout, m.pool, m.shares = quotas{preset{names}}, &quotaPool{names: names, store: store}, true
+		m.layout, m.pool, m.shares = quotas{preset{names}}, &quotaPool{names: names, store: store, users: map[softshare.User]bool{}}, true
 
 	case opts.Shares > 1 && traits.Replicas:
 		if opts.Volcano {

@@ -22,7 +22,7 @@ type plugin struct {
 
 // offer publishes the resources of each State, until ctx ends.
 func (p *plugin) offer(ctx context.Context, publish func([]framework.Resource), resources func(*node.State) []framework.Resource) error {
-	p.node.Watch(ctx, func(s *node.State) {
+	p.node.WatchChanges(ctx, func(s *node.State) {
 		offered := resources(s)
 		publish(offered)
 		p.node.Offered(s, offered)

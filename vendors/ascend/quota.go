@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/berth/berth/ascend"
 	"github.com/berth/berth/framework"
@@ -46,6 +47,10 @@ func used(grants []ledger.Grant, pods []cluster.Pod, chip ascend.PhysicalID) (co
 type quotaPool struct {
 	names ascend.Names
 	store *softshare.Store
+	// users are those of the last look, and swept when the folders
+	// were last gone through.
+	users map[softshare.User]bool
+	swept time.Time
 }
 
 func (p *quotaPool) offer(s *node.State) (framework.Resource, []framework.DeviceID) {
@@ -97,6 +102,7 @@ func (p *quotaPool) fill(_ context.Context, o *order) (framework.Allocation, err
 	if err != nil {
 		return framework.Allocation{}, fmt.Errorf("cannot write the pod's limits for chip %s: %w", p.names.Chip(chip.Physical), err)
 	}
+	p.users[softshare.User{Chip: chip.Physical, Dir: dir}] = true
 	for i := range o.grants {
 		o.grants[i].QuotaDir = dir
 	}
@@ -122,5 +128,19 @@ func (p *quotaPool) tidy(grants []ledger.Grant, pods []cluster.Pod) error {
 		}
 		users = append(users, user)
 	}
+	// Allocate waits for a sweep, so there is one only if a user has gone, or now
+	// and then for what an earlier one has failed to remove.
+	before := p.users
+	p.users = map[softshare.User]bool{}
+	for _, user := range users {
+		user.Pod = nil
+		p.users[user] = true
+		delete(before, user)
+	}
+	adopted := slices.ContainsFunc(users, func(u softshare.User) bool { return u.Dir == "" })
+	if len(before) == 0 && !adopted && time.Since(p.swept) < time.Minute {
+		return nil
+	}
+	p.swept = time.Now()
 	return p.store.Sweep(slices.Compact(users))
 }

@@ -92,8 +92,12 @@ func run(ctx context.Context, driver ascend.Driver, opts Options) error {
 	ctx, giveWay := context.WithCancelCause(ctx)
 	defer giveWay(nil)
 	tasks.Go(func() {
+		looked := time.Now()
 		n.Watch(nodeCtx, func(*node.State) {
-			if rivalAnswers(opts.PluginDir) {
+			if time.Since(looked) < opts.Period/2 {
+				return
+			}
+			if looked = time.Now(); rivalAnswers(opts.PluginDir) {
 				stopNode()
 				giveWay(errors.New("MindCluster's plugin has come back to this node, and two plugins must not manage its chips"))
 			}

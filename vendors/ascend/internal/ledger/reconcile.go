@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"maps"
 	"time"
 
 	"github.com/berth/berth/ascend"
@@ -40,9 +41,10 @@ type Resolver interface {
 	Resolve(resource framework.ResourceName, ids []framework.DeviceID, pod *cluster.Pod) map[framework.DeviceID]ascend.Device
 }
 
-// Reconcile brings the ledger into line with the evidence.
-func (l *Ledger) Reconcile(e Evidence, resolver Resolver) {
-	v := newView(e, resolver)
+// Reconcile brings the ledger into line with the evidence, and reports whether
+// that has changed it.
+func (l *Ledger) Reconcile(e Evidence, resolver Resolver) bool {
+	before, v := maps.Clone(l.grants), newView(e, resolver)
 	l.adopt(v)
 	for key, grant := range l.grants {
 		if grant.At.After(e.Started) {
@@ -55,6 +57,7 @@ func (l *Ledger) Reconcile(e Evidence, resolver Resolver) {
 		}
 	}
 	l.resolve(e.Pods, resolver)
+	return !maps.Equal(before, l.grants)
 }
 
 // view is evidence, indexed.
@@ -207,8 +210,10 @@ func (l *Ledger) resolve(pods []cluster.Pod, resolver Resolver) {
 		}
 		for id, device := range resolver.Resolve(key.Resource, ids, known) {
 			grant := l.grants[Key{key.Resource, id}]
-			grant.Device = &device
-			l.grants[grant.Key] = grant
+			if grant.Device == nil || *grant.Device != device {
+				grant.Device = &device
+				l.grants[grant.Key] = grant
+			}
 		}
 	}
 }

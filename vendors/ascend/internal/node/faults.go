@@ -1,10 +1,12 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
+	"reflect"
 	"time"
 
 	"github.com/berth/berth/ascend"
@@ -121,15 +123,20 @@ func (n *Node) onEvent(event ascend.Event) {
 		n.pollDue.raise()
 		return
 	}
-	n.update(func() {
-		// A chip that is not known yet is polled as soon as it is.
-		if chip, ok := n.inventory.ChipByLogic(event.Chip); ok {
-			n.faults.tracker.Event(chip.Physical, event, time.Now())
-		}
-	})
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	chip, ok := n.inventory.ChipByLogic(event.Chip)
+	if !ok {
+		return // It is polled as soon as it is known.
+	}
+	n.faults.tracker.Event(chip.Physical, event, time.Now())
 	if event.Assertion == ascend.Recovered || event.Code == ascend.CodeResetFinished {
 		n.confirmDue.raise()
+		if _, awaited := n.faults.tracker.Unconfirmed()[chip.Physical]; awaited && event.Code != ascend.CodeLinkDown {
+			return // Nothing changes before that poll.
+		}
 	}
+	n.changed.raise()
 }
 
 func (n *Node) onSwitchEvent(event ascend.SwitchEvent) {
@@ -151,12 +158,18 @@ func (n *Node) poll(ctx context.Context, wanted func(ascend.PhysicalID) bool) []
 			continue
 		}
 		// The health value rates the codes, so it must not be the older of the two.
-		r := health.Reading{Started: time.Now()}
-		r.Codes, r.CodesErr = ascend.Call(ctx, n.config.Owner, "read fault codes", func(d ascend.Driver) ([]ascend.FaultCode, error) { return d.FaultCodes(chip.Address) })
-		r.Health, r.HealthErr = ascend.Call(ctx, n.config.Owner, "read health", func(d ascend.Driver) (ascend.Severity, error) { return d.Health(chip.Address) })
+		started := time.Now()
+		r, err := ascend.Call(ctx, n.config.Owner, "read health", func(d ascend.Driver) (r health.Reading, _ error) {
+			r.Codes, r.CodesErr = d.FaultCodes(chip.Address)
+			r.Health, r.HealthErr = d.Health(chip.Address)
+			return r, nil
+		})
+		if r.Started = started; err != nil {
+			r.CodesErr, r.HealthErr = err, err
+		}
 		lost := errors.Is(r.HealthErr, ascend.StatusNotReady)
-		if err := errors.Join(r.CodesErr, r.HealthErr); err != nil && !lost {
-			errs = append(errs, fmt.Errorf("%s: %w", n.config.Names.Chip(chip.Physical), err))
+		if err := cmp.Or(r.CodesErr, r.HealthErr); err != nil && !lost {
+			errs = append(errs, fmt.Errorf("reading the health of %s: %w", n.config.Names.Chip(chip.Physical), err))
 		}
 
 		n.mu.Lock()
@@ -167,7 +180,7 @@ func (n *Node) poll(ctx context.Context, wanted func(ascend.PhysicalID) bool) []
 		if r.CodesErr == nil || lost || r.HealthErr == nil && r.Health < ascend.SeverityMajor {
 			n.faults.polled[chip.Physical] = r.Started
 		}
-		if first || len(r.Codes) > 0 || lost || before.Chip.Level != ascend.NormalNPU || before.Network.Level != ascend.NormalNPU {
+		if first || len(r.Codes) > 0 || r.Health != ascend.SeverityNotice || lost || !reflect.DeepEqual(before, health.Report{}) {
 			n.changed.raise()
 		}
 		n.mu.Unlock()
@@ -202,7 +215,12 @@ func (n *Node) pollSwitches(ctx context.Context) {
 	started := time.Now()
 	list, err := ascend.Call(ctx, n.config.Owner, "read switch faults", ascend.Driver.SwitchFaults)
 	if err == nil {
-		n.update(func() { n.switches().Poll(list, started, time.Now()) })
+		n.mu.Lock()
+		n.switches().Poll(list, started, time.Now())
+		if !reflect.DeepEqual(n.State().Switches, new(n.switches().Report(n.tables()))) {
+			n.changed.raise()
+		}
+		n.mu.Unlock()
 	}
 	n.driverTrouble(ctx, topicSwitches, err)
 }

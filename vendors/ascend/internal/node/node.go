@@ -8,7 +8,6 @@
 package node
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -106,8 +105,8 @@ type Node struct {
 	// ready is closed once there is a State.
 	ready chan struct{}
 
-	changed, ownersDue, confirmDue, pollDue, collectDue, saveDue signal
-	flushes                                                      chan chan<- error
+	changed, ownersDue, confirmDue, pollDue, collectDue, publishDue, saveDue signal
+	flushes                                                                  chan chan<- error
 	// hardware is held to scan, and to change what a scan would find.
 	hardware turn
 	// evidence is held from gathering it until the ledger has it.
@@ -131,6 +130,8 @@ type facts struct {
 	published publishFacts
 	problems  map[Topic][]string
 	bootID    string
+	// beats counts the polls.
+	beats int
 	// unsaved is set while the state file cannot be written.
 	unsaved bool
 	// lostUntil is when records that could not be loaded stop mattering.
@@ -143,7 +144,8 @@ func New(config Config) (*Node, error) {
 	n := &Node{
 		config: config, log: config.Log, kubelet: podresources.New(config.PodResourcesSocket),
 		ready: make(chan struct{}), flushes: make(chan chan<- error), hardware: make(turn, 1), evidence: make(turn, 1),
-		changed: newSignal(), ownersDue: newSignal(), confirmDue: newSignal(), pollDue: newSignal(), collectDue: newSignal(), saveDue: newSignal(),
+		changed: newSignal(), ownersDue: newSignal(), confirmDue: newSignal(), pollDue: newSignal(), collectDue: newSignal(),
+		publishDue: newSignal(), saveDue: newSignal(),
 		delivery: delivery{sent: map[framework.ResourceName]framework.Resource{}, changed: newSignal()},
 		facts:    facts{inventory: config.Inventory, problems: map[Topic][]string{}, bootID: bootID()},
 	}
@@ -182,97 +184,6 @@ func (n *Node) connect(memo cluster.Memo) error {
 		n.log.Warnf("Nothing will be published to the cluster: %v", err)
 	}
 	return nil
-}
-
-// Run keeps the State up to date until ctx ends.
-func (n *Node) Run(ctx context.Context) {
-	defer n.kubelet.Close()
-	var tasks sync.WaitGroup
-	defer tasks.Wait()
-	start := func(task func(context.Context)) { tasks.Go(func() { task(ctx) }) }
-
-	tasks.Go(func() { n.RefreshOwners(ctx, nil) })
-	n.firstProbe(ctx)
-	tasks.Wait()
-	if n.link != nil {
-		start(n.link.Run)
-		n.awaitMapping(ctx)
-	}
-	if ctx.Err() != nil {
-		return
-	}
-	n.Step()
-	close(n.ready)
-
-	for _, task := range []func(context.Context){n.probe, n.followOwners, n.followLinks, n.copyTopology, n.collectVNPUs, n.resetChips, n.keepSaved} {
-		start(task)
-	}
-	for next := (time.Time{}); wait(ctx, n.changed, next); {
-		next = n.step()
-	}
-}
-
-// step makes the next State and has it published. It returns when the facts
-// will next change by themselves, or zero.
-func (n *Node) step() time.Time {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	now := time.Now()
-	n.readFaultConfig(now)
-	n.faults.tracker.Advance(now)
-	n.advance(now)
-	n.publish(now)
-	n.saveDue.raise()
-	return n.faults.tracker.Next()
-}
-
-// Step makes a State of the facts as they are, for a caller that cannot wait for
-// the loop.
-func (n *Node) Step() *State {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.changed.raise()
-	return n.advance(time.Now())
-}
-
-// advance replaces the State, which sets the watchers going. It needs n.mu.
-func (n *Node) advance(now time.Time) *State {
-	previous := n.state.Load()
-	next := n.derive(previous, now)
-	n.state.Store(next)
-	if previous != nil {
-		close(previous.superseded)
-	}
-	n.forgetCured(next)
-	n.timeVNPUs(next, now)
-	n.logChanges(previous, next)
-	return next
-}
-
-// update changes facts and has the State follow.
-func (n *Node) update(change func()) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	change()
-	n.changed.raise()
-}
-
-// State returns the present State. It is nil until Watch has shown one.
-func (n *Node) State() *State { return n.state.Load() }
-
-// Watch calls see with the first State and with later ones, until ctx ends. A
-// slow watcher skips to the newest. There is a new State at least every period.
-func (n *Node) Watch(ctx context.Context, see func(*State)) {
-	for next := n.ready; ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-next:
-		}
-		state := n.state.Load()
-		see(state)
-		next = state.superseded
-	}
 }
 
 // Link is the connection to the API server, or nil if there is none.

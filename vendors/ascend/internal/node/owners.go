@@ -32,12 +32,23 @@ type ownerFacts struct {
 	socketMissing bool
 	// sawPods says that the last look had a current view of the pods.
 	sawPods bool
+	// entered says that the ledger has grants that the last look did not.
+	entered bool
 	// admitting is the pod between Enter and Annotate.
 	admitting cluster.PodUID
 }
 
 func (n *Node) followOwners(ctx context.Context) {
-	for wait(ctx, n.ownersDue, time.Now().Add(n.config.Period)) && pause(ctx, ownersDelay) {
+	period := time.NewTicker(n.config.Period)
+	defer period.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-n.ownersDue:
+			pause(ctx, ownersDelay)
+		case <-period.C:
+		}
 		n.RefreshOwners(ctx, nil)
 	}
 }
@@ -76,14 +87,17 @@ func (n *Node) RefreshOwners(ctx context.Context, pods []cluster.Pod) ledger.Evi
 		return ledger.Evidence{}
 	}
 
-	n.update(func() {
-		// The socket is missing for a moment whenever the kubelet starts.
-		missing := errors.Is(listErr, fs.ErrNotExist)
-		e.NoSocket, n.owners.socketMissing = missing && n.owners.socketMissing, missing
-		n.owners.ledger.Reconcile(e, resolver{n.config.Mode, n.inventory})
-		n.owners.confirmed, n.owners.sawPods = listErr == nil && checkpointErr == nil, e.PodsCurrent
-		n.report(topicOwners, texts(listErr, checkpointErr)...)
-	})
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	before := n.owners
+	// The socket is missing for a moment whenever the kubelet starts.
+	n.owners.socketMissing = errors.Is(listErr, fs.ErrNotExist)
+	e.NoSocket = n.owners.socketMissing && before.socketMissing
+	n.owners.confirmed, n.owners.sawPods, n.owners.entered = listErr == nil && checkpointErr == nil, e.PodsCurrent, false
+	if n.owners.ledger.Reconcile(e, resolver{n.config.Mode, n.inventory}) || n.owners != before {
+		n.changed.raise()
+	}
+	n.report(topicOwners, texts(listErr, checkpointErr)...)
 	return e
 }
 
@@ -138,7 +152,7 @@ func (n *Node) Enter(grants []ledger.Grant, vet Vet) error {
 		return err
 	}
 	n.owners.ledger.Enter(grants)
-	n.owners.admitting = grants[0].Owner.UID
+	n.owners.admitting, n.owners.entered = grants[0].Owner.UID, true
 	return nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"time"
 
@@ -71,12 +72,19 @@ func (n *Node) probe(ctx context.Context) {
 		}
 		n.readNUMA(ctx)
 		n.readFabric(ctx)
-		n.update(func() {
-			if n.faults.sources.ReadFiles() {
-				n.configure(time.Now())
-			}
-		})
+		n.endPoll()
 	}
+}
+
+func (n *Node) endPoll() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.faults.sources.ReadFiles() {
+		n.configure(time.Now())
+		n.changed.raise()
+	}
+	n.report(topicTables, n.faults.sources.Problems()...)
+	n.beat(time.Now())
 }
 
 // awaitPoll confirms recoveries until the next full poll is due.
@@ -104,15 +112,20 @@ func (n *Node) scan(ctx context.Context) {
 	// A Scanner that has found a chip never fails again.
 	inventory, _ := n.config.Scanner.Scan(ctx, time.Now())
 	n.mu.Lock()
-	known := n.inventory
+	known, records := n.inventory, n.vnpus
 	n.inventory = inventory
-	n.vnpus = n.vnpus.settled(inventory, n.owners.ledger.Grants())
+	if n.config.DynamicVNPU {
+		n.vnpus = records.settled(inventory, n.owners.ledger.Grants())
+	}
+	changed := !reflect.DeepEqual(known, inventory) || !slices.Equal(records.Made, n.vnpus.Made) || len(records.Ordered) > 0
 	n.mu.Unlock()
 	n.poll(ctx, func(id ascend.PhysicalID) bool {
 		before, ok := known.Chip(id)
 		return !ok || before.Unlisted
 	})
-	n.changed.raise()
+	if changed {
+		n.changed.raise()
+	}
 	n.driverTrouble(ctx, topicHardware, asErrors(inventory.Problems)...)
 }
 

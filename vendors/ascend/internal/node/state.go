@@ -103,7 +103,7 @@ func unmapped(g ledger.Grant) bool { return g.Device == nil }
 func (n *Node) derive(previous *State, now time.Time) *State {
 	s := &State{
 		Inventory: n.inventory, Names: n.config.Names, Wiring: n.wiring, Grants: n.owners.ledger.Grants(),
-		Durable: !n.unsaved, Ranks: n.fabric.levels, ranked: n.fabric.ranked, DPUs: n.fabric.dpus, superseded: make(chan struct{}),
+		Durable: !n.unsaved, Ranks: n.fabric.levels, ranked: n.fabric.ranked, DPUs: n.fabric.dpus,
 		recordsLost: now.Before(n.lostUntil),
 		At:          now, Resets: n.resets.records, ResetCounts: n.resets.counts, Tables: n.origins(), Problems: maps.Clone(n.problems),
 	}
