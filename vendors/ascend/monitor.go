@@ -230,7 +230,7 @@ func (m *monitor) Report() status.Report {
 		}
 	}
 	if v.state != nil {
-		r.Describe(v.state)
+		status.Describe(&r, v.state)
 		r.StateFile, r.API = &status.StateFile{Dir: m.opts.StateDir, Writable: v.state.Durable}, &status.API{}
 		if link := v.node.Link(); link != nil {
 			stats := link.Stats()

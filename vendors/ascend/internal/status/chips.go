@@ -15,8 +15,9 @@ import (
 	"github.com/berth/berth/vendors/ascend/internal/node"
 )
 
-// Describe fills in what the node's State tells.
-func (r *Report) Describe(s *node.State) {
+// Describe fills in what the State tells. As a method it would make State a part
+// of the public API.
+func Describe(r *Report, s *node.State) {
 	r.Family, r.Driver.Version, r.FaultTables = s.Inventory.Family, s.Inventory.DriverVersion, s.Tables
 	r.Resets = &Resets{s.ResetCounts.Cured, s.ResetCounts.Failed}
 	for _, chip := range s.Chips {
