@@ -92,6 +92,7 @@ func TestMissingLibraryListsThePathsAndSimulatesNothing(t *testing.T) {
 func TestIdlesUntilTheDriverIsInstalled(t *testing.T) {
 	h := newHost(t)
 	h.env = []string{h.driverEnv()}
+	h.must(os.Remove(h.path("host/dev/davinci_manager")))
 	p := h.launch("--wait-for-npus")
 	h.awaitPhase("idle")
 	h.exits(0, "probe", "live")
@@ -99,6 +100,7 @@ func TestIdlesUntilTheDriverIsInstalled(t *testing.T) {
 	h.contains(h.exits(0, "status"), h.path(libraryDir))
 	h.contains(h.exits(1, "cordon", "Ascend910-0"), "serves no chips yet")
 
+	h.write("host/dev/davinci_manager", "")
 	h.installDriver()
 	h.awaitHealthy(8)
 	if got := strings.Count(p.log(), "cannot load libdcmi.so"); got != 1 {
