@@ -58,6 +58,7 @@ func TestNonRootPodGetsChipsThroughCDI(t *testing.T) {
 			[]string{"4242", "Version=25.2.0", "the tool", "libdcmi.so", "liblingqu-dcmi.so"})
 	}
 	expectEquipped("at first")
+	n.expectMatch(n.command("doctor"), "those of process 1: .*--inject=cdi", "ok +role", "ok +runtime .* has CDI", "ok +holders", "exit 0$")
 	specs, err := filepath.Glob(n.file("/run/cdi/*ascend*"))
 	n.must(err)
 	n.expect("CDI specs", len(specs), 1)
@@ -100,10 +101,16 @@ func TestChartSurvivesUpgradeAndReboot(t *testing.T) {
 		n.stop(last)
 	}
 
+	held := names("Ascend910", n.chipsOf(job, 6)[0])
+	n.expectMatch(n.command("cordon "+held+" --reason noisy"), "exit 0$")
+	n.awaitList(ascend910+"-Recovering", held)
+
 	old := n.plugin()
 	n.helm("files.faultCustomization="+rules, "extraArgs={-logLevel=-1}")
 	n.await("the old plugin to go", func() error { return same(n.current(old).Name, "") })
 	n.awaitReady()
+	n.expectMatch(n.command("status"), "live, ready", held+" .* Healthy +draining", "noisy", "Ascend910-2 .* Unhealthy +separated", "exit 0$")
+	n.expectMatch(n.command("uncordon "+held), "exit 0$")
 	expectWhole("after the upgrade")
 	n.expectUndisturbed(job)
 
@@ -113,7 +120,15 @@ func TestChartSurvivesUpgradeAndReboot(t *testing.T) {
 	expectWhole("after the reboot")
 }
 
-// awaitReady waits until the plugin passes the chart's readiness probe.
+func TestChartSimulatesChipsOnANodeWithNone(t *testing.T) {
+	n := &node{lab: openLab(t)}
+	n.restoreAtEnd()
+	n.helm("simulate=910B")
+	n.awaitAllocatable(ascend910, 8)
+	n.expectMatch(n.command("probe ready"), "exit 0$")
+}
+
+// awaitReady waits until the plugin passes its readiness probe.
 func (l *lab) awaitReady() {
 	l.t.Helper()
 	l.await("the plugin to be ready", func() error { return same(l.plugin().Status.ContainerStatuses[0].Ready, true) })

@@ -20,6 +20,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strings"
 	"testing"
@@ -86,6 +87,16 @@ func (l *lab) expect(what string, got, want any) {
 	l.t.Helper()
 	if err := same(got, want); err != nil {
 		l.t.Errorf("%s: %v", what, err)
+	}
+}
+
+// expectMatch fails the test, which goes on, unless text matches all the patterns.
+func (l *lab) expectMatch(text string, patterns ...string) {
+	l.t.Helper()
+	for _, pattern := range patterns {
+		if !regexp.MustCompile(pattern).MatchString(text) {
+			l.t.Errorf("nothing matches %q in:\n%s", pattern, text)
+		}
 	}
 }
 

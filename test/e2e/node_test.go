@@ -5,6 +5,7 @@ package e2e
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"net/http"
@@ -174,6 +175,11 @@ type daemonSet struct {
 	// Edge takes away the service account and the pod-resources socket, and gives
 	// the host's network.
 	Edge bool
+	// V261 gives the shape of v26.1.0: the host's processes, and a liveness probe over HTTP.
+	V261 bool
+	// SoC starts the plugin through the 200I SoC's script, with /var/lib/berth-daemon
+	// as both of the driver's daemons.
+	SoC bool
 }
 
 // deploy runs our image in a DaemonSet that is shaped like MindCluster's.
@@ -201,6 +207,26 @@ func (l *lab) plugin() (pod *corev1.Pod) {
 		return running(pod)
 	})
 	return pod
+}
+
+// command runs a command in the plugin's pod. It returns all that was printed, and
+// then a line such as "exit 0".
+func (l *lab) command(line string) string {
+	l.t.Helper()
+	return l.shell(l.plugin(), "device-plugin "+line+" 2>&1; echo exit $?")
+}
+
+// awaitLog waits until the plugin's container has printed a text.
+func (l *lab) awaitLog(text string) {
+	l.t.Helper()
+	plugin := l.plugin()
+	l.await("the plugin to log "+text, func() error {
+		log, err := l.request(http.MethodGet, pathOf(plugin)+"/log", nil)
+		if !strings.Contains(string(log), text) {
+			return errors.Join(fmt.Errorf("it has logged %q", log), err)
+		}
+		return nil
+	})
 }
 
 // awaitAllocatable waits until the kubelet has count healthy devices, and the

@@ -61,7 +61,7 @@ func TestStaticVNPUServesOnePodAfterAnother(t *testing.T) {
 func TestDynamicVNPULivesAsLongAsItsPod(t *testing.T) {
 	n := newNode(t, "310P")
 	onFirst, onSecond := n.nextVNPU(1), n.nextVNPU(2)
-	n.deploy(daemonSet{Flags: "-volcanoType=true -presetVirtualDevice=false"})
+	n.deploy(daemonSet{Flags: "-volcanoType=true -presetVirtualDevice=false", V261: true})
 	n.awaitAllocatable(npuCore, 32)
 
 	first := n.book(newPod("first", npuCore, 2), npuCore, "1-vir02")
@@ -72,6 +72,9 @@ func TestDynamicVNPULivesAsLongAsItsPod(t *testing.T) {
 	n.expect("devices of the second pod", n.chipsOf(second, 1), []int{onSecond})
 	n.awaitAnnotation(first, realChips, fmt.Sprintf("Ascend310P-2c-%d-1_0", onFirst))
 	n.awaitAnnotation(second, realChips, fmt.Sprintf("Ascend310P-2c.1cpu-%d-2_0", onSecond))
+
+	n.awaitReady()
+	n.expectMatch(n.command("doctor"), `those of process \d\d+: -volcanoType=true`, "ok +holders", "exit 0$")
 
 	// The first pod goes while its vNPU is known from the state file only.
 	n.crash(n.plugin())

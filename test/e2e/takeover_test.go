@@ -3,9 +3,7 @@
 package e2e
 
 import (
-	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -24,7 +22,14 @@ func TestTakeoverOfChipsBookedByVolcano(t *testing.T) {
 	n.publishAsIncumbent(ascend910, names("Ascend910", 0, 1, 3, 7), "Ascend910-2")
 
 	var late *corev1.Pod
-	n.installBeside(func() { late = chips.runPod("late", 1, "Ascend910-7", "Ascend910-7", "davinci7") }, "volcano=true")
+	n.installBeside(func() {
+		late = chips.runPod("late", 1, "Ascend910-7", "Ascend910-7", "davinci7")
+		// The stand-in still lists that chip as free, and has not annotated the node.
+		report := n.command("compare")
+		n.expectMatch(report, `Ascend910 \(DIFFERS\)\n +now: +Ascend910-7\n +Berth: -\n`, "annotation baseDeviceInfos", "parts not compared: 0\nexit 1$")
+		devices, _, _ := strings.Cut(report, "ConfigMap:")
+		n.expect("the devices differ in "+report, strings.Contains(devices, "DIFFERS"), false)
+	}, "volcano=true")
 	chips.leave()
 	vnpus.leave()
 	n.awaitTakeover(ascend910, 6, "Ascend910-2")
@@ -83,14 +88,7 @@ func (n *node) installBeside(meanwhile func(), settings ...string) {
 	}
 	before := version()
 	n.helm(settings...)
-	plugin := n.plugin()
-	n.await("the plugin to wait for its turn", func() error {
-		log, err := n.request(http.MethodGet, pathOf(plugin)+"/log", nil)
-		if !strings.Contains(string(log), "waiting for it to leave") {
-			return errors.Join(fmt.Errorf("it has logged %q", log), err)
-		}
-		return nil
-	})
+	n.awaitLog("waiting for it to leave")
 	meanwhile()
 	n.expect("version of the incumbent's device info", version(), before)
 	n.expect("the node has been annotated", get[corev1.Node](n.lab, nodePath).Annotations["baseDeviceInfos"] != "", false)

@@ -34,16 +34,26 @@ spec:
       serviceAccountName: ascend-device-plugin-sa
       automountServiceAccountToken: {{not .Edge}}
       hostNetwork: {{.Edge}}
+      hostPID: {{.V261}}
       priorityClassName: system-node-critical
       containers:
         - name: device-plugin-01
           image: {{.Image}}
           imagePullPolicy: Never
           command: [/bin/bash, -c, --]
+          {{- if .SoC}}
+          args: [/run_for_310P_1usoc.sh]
+          {{- else if .V261}}
+          args: ["device-plugin {{.Flags}} -logFile=/var/log/mindx-dl/devicePlugin/devicePlugin.log -logLevel=0 --enable-healthz=true --healthz-address=11251"]
+          livenessProbe: {httpGet: {path: /, port: 11251}, initialDelaySeconds: 30, periodSeconds: 15, timeoutSeconds: 5}
+          # MindCluster has none. It shows at once what the kubelet makes of that request.
+          readinessProbe: {httpGet: {path: /, port: 11251}, periodSeconds: 2, timeoutSeconds: 5}
+          {{- else}}
           args: ["device-plugin -useAscendDocker=true {{.Flags}} -logFile=/var/log/mindx-dl/devicePlugin/devicePlugin.log -logLevel=0"]
+          {{- end}}
           resources:
             limits: {cpu: 500m, memory: 500Mi}
-          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          securityContext: {privileged: true, readOnlyRootFilesystem: {{not .SoC}}}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
@@ -57,6 +67,10 @@ spec:
             - {name: log, mountPath: /var/log/mindx-dl/devicePlugin}
             - {name: tmp, mountPath: /tmp}
             - {name: localtime, mountPath: /etc/localtime, readOnly: true}
+            {{- if .SoC}}
+            - {name: slogd, mountPath: /var/slogd, readOnly: true}
+            - {name: dmp, mountPath: /var/dmp_daemon, readOnly: true}
+            {{- end}}
             {{- range $i, $path := .Mounts}}
             - {name: extra{{$i}}, mountPath: {{$path}}}
             {{- end}}
@@ -68,6 +82,10 @@ spec:
         # The lab's /tmp is the host's own.
         - {name: tmp, hostPath: {path: /var/lib/berth-tmp, type: DirectoryOrCreate}}
         - {name: localtime, hostPath: {path: /etc/localtime}}
+        {{- if .SoC}}
+        - {name: slogd, hostPath: {path: /var/lib/berth-daemon, type: File}}
+        - {name: dmp, hostPath: {path: /var/lib/berth-daemon, type: File}}
+        {{- end}}
         {{- range $i, $path := .Mounts}}
         - {name: extra{{$i}}, hostPath: {path: {{$path}}, type: DirectoryOrCreate}}
         {{- end}}
