@@ -38,13 +38,12 @@ func (r *rig) noReset(reason string) {
 	equal(r.t, "reset calls while "+reason, r.chips.Calls(sim.CallReset), 0)
 }
 
-func (r *rig) awaitResetInfo(ok func(reset.Info) bool) (info reset.Info) {
+func (r *rig) awaitResetInfo(ok func(reset.Info) bool) {
 	r.t.Helper()
 	r.eventually("ResetInfo", func() bool {
-		info = reset.Info{}
+		var info reset.Info
 		return json.Unmarshal([]byte(r.api.Node(nodeName).Annotations["ResetInfo"]), &info) == nil && ok(info)
 	})
-	return info
 }
 
 func TestResetWaitsForEveryHolderOfTheGroup(t *testing.T) {

@@ -203,10 +203,10 @@ func (r *rig) list(resource framework.ResourceName, ok func(kubelettest.List) bo
 }
 
 // awaitUnhealthy waits until exactly these IDs are unhealthy.
-func (r *rig) awaitUnhealthy(resource framework.ResourceName, want ...framework.DeviceID) kubelettest.List {
+func (r *rig) awaitUnhealthy(resource framework.ResourceName, want ...framework.DeviceID) {
 	r.t.Helper()
 	slices.Sort(want)
-	return r.list(resource, func(l kubelettest.List) bool { return slices.Equal(unhealthy(l), want) })
+	r.list(resource, func(l kubelettest.List) bool { return slices.Equal(unhealthy(l), want) })
 }
 
 func unhealthy(l kubelettest.List) []framework.DeviceID {

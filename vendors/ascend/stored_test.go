@@ -139,6 +139,8 @@ func TestStoredStateOfWholeChipsIsHonoured(t *testing.T) {
 	stored := r.swapState(res910, "v1-whole-chips.json")
 
 	// The file is the only witness: the cluster is away, and chip 1 cannot be asked.
+	const paused = "the next reset is not allowed before"
+	pauses := r.logs.count(paused)
 	r.api.SetMode(apitest.Refuse)
 	r.chips.Fail(sim.CallFaultCodes, 1, ascend.StatusInternal)
 	r.chips.Fail(sim.CallHealth, 1, ascend.StatusInternal)
@@ -148,7 +150,7 @@ func TestStoredStateOfWholeChipsIsHonoured(t *testing.T) {
 	equal(t, "the standing fault", report.Chips[1].Faults[0].Code, codeSeparate.String())
 	equal(t, "the escalated level", report.Chips[3].Faults[0].Level, ascend.SeparateNPU)
 	equal(t, "the cordon has its reason", strings.Contains(report.Chips[5].Why, "a noisy fan"), true)
-	r.awaitLog("the next reset is not allowed before")
+	r.eventually("the earlier reset to put off the next", func() bool { return r.logs.count(paused) > pauses })
 	r.keepsKeys(stored)
 	equal(t, "resets", len(r.chips.Resets()), 1)
 

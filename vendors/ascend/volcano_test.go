@@ -19,9 +19,9 @@ import (
 
 const served = "18446744073709551615"
 
-func startVolcano(t *testing.T, profile string) *rig {
+func startVolcano(t *testing.T) *rig {
 	t.Helper()
-	r := newRig(t, profile).withVolcano()
+	r := newRig(t, "910B").withVolcano()
 	r.start(res910)
 	r.awaitPublished(res910+"-Unhealthy", "")
 	return r
@@ -29,7 +29,7 @@ func startVolcano(t *testing.T, profile string) *rig {
 
 func TestEachPodGetsItsOwnBookingInAnyOrder(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	for round, order := range [][]int{{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}} {
 		// The same names come again with new UIDs and other chips.
 		chips := [][]int{{round}, {(round + 1) % 6, 6}, {(round + 2) % 6, 7}}
@@ -57,7 +57,7 @@ func TestEachPodGetsItsOwnBookingInAnyOrder(t *testing.T) {
 
 func TestABookingIsSplitAmongContainers(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	p := r.run("job", booking(1, 7, 5, 3, 1, 0),
 		as(kubelettest.Sidecar, app(res910, 0)),
 		as(kubelettest.Init, taking(res910, ids910(4, 5)...)),
@@ -106,7 +106,7 @@ func TestABadBookingFailsOnlyItsPod(t *testing.T) {
 
 func TestHealthIsReportedUnderTheMappedID(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	first := r.run("first", booking(1, 4, 5), taking(res910, ids910(0, 1)...))
 	r.raise(4, codeSeparate)
 	r.awaitUnhealthy(res910, ids910(0)...)
@@ -147,7 +147,7 @@ func (r *rig) takeOver(between func()) {
 
 func TestMappingIsRebuiltFromAnnotations(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	swapped := r.run("swapped", booking(1, 4), taking(res910, ids910(0)...))
 	unrecorded := r.run("unrecorded", booking(2, 5), taking(res910, ids910(1)...))
 	overridden := r.run("overridden", booking(3, 6), taking(res910, ids910(2)...))
@@ -172,7 +172,7 @@ func TestMappingIsRebuiltFromAnnotations(t *testing.T) {
 
 func TestUnknownMappingPutsFaultsOnFreeIDs(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	r.run("job", booking(1, 6, 7), as(kubelettest.Init, taking(res910, ids910(0, 1)...)), taking(res910, ids910(0)...))
 	r.takeOver(func() {
 		r.api.SetMode(apitest.Refuse)
@@ -188,7 +188,7 @@ func TestUnknownMappingPutsFaultsOnFreeIDs(t *testing.T) {
 
 func TestAPodOfAnotherSchedulerMayTakeTheWholeNode(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	p := r.run("job", nil, app(res910, 8))
 	equal(t, "variable", p.visible(), "0,1,2,3,4,5,6,7")
 	equal(t, "real devices", p.await(keyReal), joined(ids910(0, 1, 2, 3, 4, 5, 6, 7)))
@@ -201,7 +201,7 @@ func TestAPodOfAnotherSchedulerMayTakeTheWholeNode(t *testing.T) {
 
 func TestAFailedPatchFailsOnlyAPodThatReadsIt(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	r.api.Intercept(func(request apitest.Request) error {
 		if request.Verb == "patch" && request.Resource == "pods" {
 			return apierrors.NewInternalError(errors.New("etcd is busy"))
@@ -226,7 +226,7 @@ func TestAFailedPatchFailsOnlyAPodThatReadsIt(t *testing.T) {
 
 func TestPodsThatTheCacheMissesAreFetched(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	old := r.run("job", booking(1, 1), taking(res910, ids910(0)...))
 	r.awaitPublished(res910, joined(ids910(0, 2, 3, 4, 5, 6, 7)))
 	r.api.Intercept(func(request apitest.Request) error {
@@ -289,7 +289,7 @@ func TestA5BookingsAreByLogicID(t *testing.T) {
 
 func TestPodsFromBeforeAChangeOfModeKeepTheirChips(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	booked := r.run("booked", booking(1, 4), taking(res910, ids910(0)...))
 	r.opts.Volcano = false
 	equal(t, "unhealthy", unhealthy(r.restart(res910)), ids910(4))
@@ -308,7 +308,7 @@ func TestPodsFromBeforeAChangeOfModeKeepTheirChips(t *testing.T) {
 
 func TestNoChipIsGivenOutWhileAPodsChipsCannotBeTold(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	p := r.run("job", booking(1, 4), app(res910, 1))
 	r.takeOver(func() {
 		p.edit(func(p *corev1.Pod) { p.Annotations[keyReal], p.Annotations[string(res910)] = "?", "?" })
@@ -322,7 +322,7 @@ func TestNoChipIsGivenOutWhileAPodsChipsCannotBeTold(t *testing.T) {
 
 func TestAPodThatIsReplacedDuringItsAdmissionFails(t *testing.T) {
 	t.Parallel()
-	r := startVolcano(t, "910B")
+	r := startVolcano(t)
 	p := r.bind("job", booking(1, 4), app(res910, 1))
 	r.api.Intercept(func(request apitest.Request) error {
 		if request.Verb == "patch" && request.Resource == "pods" {
