@@ -66,12 +66,13 @@ func (e *exam) holders(ctx context.Context) {
 			}
 		}
 	}
-	if found.placed {
+	switch {
+	case found.placed:
 		e.warn("Volcano has placed pods here, but -volcanoType is off, so the kubelet's IDs for them were not taken for chips",
 			"If the plugin runs with -volcanoType=true, give this command that flag too.")
-	} else if found.incomplete {
+	case found.incomplete:
 		e.warn("the chips of some pods are not known, so a clash could be missed", "That needs pod-resources and, under Volcano, the API server and the pods' annotations.")
-	} else if e.failures == before {
+	case e.failures == before:
 		e.pass("no chip is given to two pods against the settings")
 	}
 	if unread != nil {
