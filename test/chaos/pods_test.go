@@ -178,7 +178,7 @@ func (c *campaign) booking(o *order) map[string]string {
 func (c *campaign) refused(o *order, err error) {
 	if o.excuse == "" {
 		c.note("pods refused although nothing was wrong", o.Name, o.Containers, err)
-		c.t.Logf("step %d lost a pod for nothing: %v\n%s%s", c.step, err, tail(c.history, 6), c.log.tail(6))
+		c.t.Errorf("step %d lost a pod for nothing: %v\n%s%s", c.step, err, tail(c.history, 6), c.log.tail(6))
 	} else {
 		c.note("pods refused as "+o.excuse, o.Name, err)
 	}

@@ -74,6 +74,7 @@ func TestAGrantGoesOnlyWhenItsPodIsConfirmedGone(t *testing.T) {
 		"a new kubelet has lost its checkpoint":   {[][]look{running, {kubelet("2", "static"), api("uid", "Running")}}, true},
 		"it ended while the kubelet was down":     {[][]look{running, {kubelet("2", "other"), stored, apiEmpty}}, false},
 		"a namesake has other devices":            {[][]look{running, {kubelet("2", "job"), stored}}, false},
+		"an init container's pod has a namesake":  {[][]look{initOnly, {kubelet("1", "job"), stored, api("other", "Pending")}}, false},
 		"deleted by force, and still shown":       {[][]look{running, {kubelet("1", "job"), shown, stored, apiEmpty}}, true},
 		"no socket, and no API server":            {[][]look{{noSocket, stored}, {noSocket, stored}}, true},
 		"no socket, and the API server saw it go": {[][]look{{noSocket, stored, api("uid", "Running")}, {noSocket, stored, apiEmpty}}, false},

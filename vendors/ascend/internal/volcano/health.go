@@ -62,7 +62,7 @@ func List(ids []framework.DeviceID, chips []Chip, held Held) []framework.Device 
 	// positions mean nothing, the faults come first so that none is left over.
 	if unknown || len(loose) > len(free) || slices.ContainsFunc(chips, func(c Chip) bool { return c.Size > 1 }) {
 		faulty := slices.DeleteFunc(slices.Clone(loose), func(c Chip) bool { return c.Healthy })
-		loose = append(faulty, slices.DeleteFunc(loose, func(c Chip) bool { return !c.Healthy })...)
+		loose = slices.Concat(faulty, slices.DeleteFunc(loose, func(c Chip) bool { return !c.Healthy }))
 	}
 	for i, id := range free {
 		if i >= len(loose) {
