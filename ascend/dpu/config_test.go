@@ -50,7 +50,7 @@ func TestBadConfigurationIsNamedAndLeavesTheMappingAlone(t *testing.T) {
 		`vendor: "Huawei" is not a hex`:    ubConfig(`"vendor":["Huawei"]`),
 		`devices: "../x" is not an interf`: ubConfig(`"vendor":["1"],"devices":["../x"]`),
 		"vendor has more than the limit":   ubConfig(`"vendor":[` + strings.Repeat(`"1",`, listLimit) + `"1"]`),
-		"larger than the limit of 1 MiB":   strings.Repeat(" ", 1<<20+1),
+		"it is larger than the limit":      strings.Repeat(" ", 1<<20+1),
 	} {
 		h := newUBHost(t)
 		h.inv.Chips = h.inv.Chips[:1]

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"net/http"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -134,15 +135,15 @@ func TestStaleCopiesCauseFewWritesAndReleaseNothing(t *testing.T) {
 		pass(time.Minute)
 		r.SetRole(apitest.Role{"configmaps": {"update"}, "nodes/status": {"patch"}, "pods": {"list", "watch"}})
 		r.separate(2)
+		var shown []string // The label's values; it is absent until our patch is answered.
 		r.change(func() {
 			r.metadata = func(node Node) mindcluster.NodeMetadata {
-				if r.Node("n1").Labels["held"] != node.Labels["held"] {
-					r.Errorf("a stale copy was shown: %v", node)
-				}
+				shown = slices.Compact(append(shown, node.Labels["held"]))
 				return mindcluster.NodeMetadata{Labels: map[string]string{"held": "1"}}
 			}
 		})
 		pass(time.Hour)
+		r.change(func() { r.equal("values shown", shown, []string{"", "1"}) })
 		r.expect(chips{2}, nil)
 		r.equal("labels", r.Node("n1").Labels, map[string]string{"ours": "yes", "held": "1"})
 		if updates, patches := r.Count("update", "configmaps"), r.Count("patch", "nodes/status"); max(updates, patches) > 15 {
