@@ -186,7 +186,7 @@ func TestDriverFilesComeByMountsOrCDI(t *testing.T) {
 		text, _ := os.ReadFile(r.path("cdi/huawei.com-ascend.json"))
 		return string(text)
 	}
-	must(t, os.RemoveAll(r.path("cdi")))
+	must(t, os.Remove(r.path("cdi/huawei.com-ascend.json")))
 	r.chips.Reveal(7)
 	r.eventually("the spec to return, with the late chip", func() bool { return strings.Contains(spec(), "/dev/davinci7") })
 	r.stop()
