@@ -54,7 +54,8 @@ func TestResetWaitsForEveryHolderOfTheGroup(t *testing.T) {
 	neighbour := r.run("neighbour", nil, as(kubelettest.Init, taking(res910, ids910(4)...)), app(res910, 0))
 	r.raise(6, codeRestart)
 	r.noReset("holds Ascend910-4")
-	equal(t, "unhealthy", unhealthy(r.kubelet.Lists()[res910]), ids910(6))
+	r.awaitUnhealthy(res910, ids910(6)...)
+	equal(t, "withdrawals", r.logs.count("withdrawn for a reset"), 0)
 
 	r.chips.SetProcesses(5, ascend.Process{PID: 4242})
 	neighbour.end()
