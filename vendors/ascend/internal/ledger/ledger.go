@@ -83,7 +83,7 @@ type Grant struct {
 	Shown bool `json:"shown,omitempty"`
 	// ListedBy is the kubelet that last listed the pod.
 	ListedBy podresources.Instance `json:"listedBy,omitempty"`
-	// Cached says that our view of the API server has had the pod.
+	// Cached says that our cache of the API server has had the pod.
 	Cached bool `json:"-"`
 }
 

@@ -94,3 +94,30 @@ func TestAGrantGoesOnlyWhenItsPodIsConfirmedGone(t *testing.T) {
 		}
 	}
 }
+
+func TestANamesakeEndsAYoungGrantUnlessTheCacheMayLag(t *testing.T) {
+	fresh := func(e *ledger.Evidence) { e.PodsFresh = true }
+	own, namesake := api("uid", "Pending"), api("other", "Pending")
+	for name, tc := range map[string]struct {
+		history [][]look
+		kept    bool
+	}{
+		"the cache has never had the pod": {[][]look{{own, fresh}, {namesake}}, true},
+		"the cache has had it":            {[][]look{{own}, {namesake}}, false},
+		"the API server itself says so":   {[][]look{{namesake, fresh}}, false},
+	} {
+		allocated := time.Unix(1700000000, 0)
+		l := ledger.New(nil)
+		l.Enter([]ledger.Grant{{Key: ledger.Key{Resource: resource, ID: "a"}, Device: &ascend.Device{}, Owner: ledger.Owner{UID: "uid", Name: "job"}, At: allocated}})
+		for _, looks := range tc.history {
+			e := ledger.Evidence{Started: allocated.Add(time.Second)}
+			for _, look := range append(looks, kubelet("1", "job")) {
+				look(&e)
+			}
+			l.Reconcile(e, resolver{})
+		}
+		if got := l.Grants(); (len(got) == 1) != tc.kept {
+			t.Errorf("%s: the ledger has %+v", name, got)
+		}
+	}
+}

@@ -30,6 +30,8 @@ type Evidence struct {
 	Pods []cluster.Pod
 	// PodsCurrent says that a pod's absence from Pods means something.
 	PodsCurrent bool
+	// PodsFresh says that Pods come from the API server, not from our cache of it.
+	PodsFresh bool
 }
 
 // Resolver knows what kubelet IDs stand for.
@@ -136,7 +138,7 @@ func (v view) annotate(g Grant) Grant {
 		g.Owner.UID = v.stored[g.Key]
 	}
 	if pod, ok := v.byUID[g.Owner.UID]; ok {
-		g.Cached = true
+		g.Cached = g.Cached || !v.PodsFresh
 		if g.Owner.Name == "" {
 			g.Owner = OwnerOf(pod)
 		}
@@ -176,13 +178,14 @@ func (v view) gone(g Grant) bool {
 
 	// That leaves the pod's absence from the API server. Our view may lag, and an
 	// offline edge proxy gives partial lists, so it needs some support.
+	caughtUp := g.Cached || v.PodsFresh || v.settled(g)
 	switch {
 	case !v.PodsCurrent || g.Owner == Owner{}:
 		return false
 	case v.NoSocket:
-		return g.Cached || v.settled(g)
+		return caughtUp
 	case listed:
-		return nameTaken && v.settled(g)
+		return nameTaken && caughtUp
 	}
 	return len(v.listed) > 0
 }

@@ -70,7 +70,7 @@ func (n *Node) RefreshOwners(ctx context.Context, pods []cluster.Pod) ledger.Evi
 	}
 	defer n.evidence.release()
 
-	e := ledger.Evidence{Started: time.Now(), Pods: pods, PodsCurrent: true}
+	e := ledger.Evidence{Started: time.Now(), Pods: pods, PodsCurrent: true, PodsFresh: pods != nil}
 	listing, listErr := n.kubelet.List(ctx)
 	if listErr == nil {
 		e.Listing = &listing
